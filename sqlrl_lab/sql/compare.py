@@ -45,7 +45,8 @@ def fits(pred: Rows, places: Sequence[int], gold: Rows, groups: Sequence[int]) -
         elif len(stack) == len(wanted):
             return True
         else:
-            stack.append(_pairings(*step, wanted[len(stack)]))
+            places, groups, free = step
+            stack.append(_pairings(places, groups, free, wanted[len(stack)]))
     return False
 
 # %% ../../nbs/api/sql/compare.ipynb #f1068cc1

@@ -9,13 +9,11 @@ __all__ = ['Runner', 'Ranking', 'rank', 'agrees']
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
+from ..core.settings import settings
 from .compare import Rows, fits, same_rows, snapped
 from .sandbox import Result
 from .text import Clauses, clauses
-
-from ..core.settings import settings
 
 # %% ../../nbs/api/sql/strict.ipynb #aac6897a
 def _groups(upwards: Rows, downwards: Rows) -> list[int]:
@@ -69,13 +67,10 @@ def _ranked(gold: Clauses, width: int, start: int, end: int, run: Runner) -> Ran
             return ranking
         count = min(count * 64, settings().max_rows)
 
-# %% ../../nbs/api/sql/strict.ipynb #ae455772
-_clauses = lru_cache(maxsize=4096)(clauses)
-
-
+# %% ../../nbs/api/sql/strict.ipynb #60663fda
 def rank(gold_sql: str, gold: Result, run: Runner) -> Ranking | None:
     "The ties among the rows of `gold`, or None if it has no order, no rows, or cannot be run again."
-    parts = _clauses(gold_sql)
+    parts = clauses(gold_sql)
     if not (parts.order or parts.limit) or not gold.rows:
         return None
     offset = run(f"SELECT max(0, CAST(({parts.offset}) AS INTEGER))").rows if parts.offset else [(0,)]
@@ -92,7 +87,7 @@ def agrees(pred: Result, gold: Result, gold_sql: str, run: Runner) -> bool:
     if pred.rows == gold.rows:
         return True
     pred_rows, gold_rows = snapped(pred.rows, gold.rows)
-    if same_rows(pred_rows, gold_rows, ordered=bool(_clauses(gold_sql).order)):
+    if same_rows(pred_rows, gold_rows, ordered=bool(clauses(gold_sql).order)):
         return True
     if (ranking := rank(gold_sql, gold, run)) is None:
         return False

@@ -9,14 +9,17 @@ __all__ = ['RULES', 'Verdict', 'verify', 'vote_key', 'GoldFacts', 'gold_facts']
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from .compare import same_rows, snapped
 from .execute import Database, DbPath, database, run
 from .official import bird_agrees, spider_agrees, spider_text
-from .sandbox import Result, Status
+from .sandbox import Result, Status, is_trivial
 from .strict import agrees, rank
 from .text import clauses, reads_clock
+
+if TYPE_CHECKING:
+    from sqlrl_lab.sql.witness import Witness
 
 from ..core import display
 from ..core.digests import digest
@@ -34,7 +37,7 @@ class Verdict:
     rule: str
     pred: Result
     gold: Result
-    witness: Any = None
+    witness: "Witness | None" = None
 
     @property
     def match(self) -> bool:
@@ -116,6 +119,11 @@ def verify(pred: str, gold: str, db_path: DbPath, rule: str = "strict") -> Verdi
         same = bird_agrees(got, wanted)
     else:
         same = agrees(got, wanted, gold, partial(run, db_path=db))
+    if same and rule == "witness" and pred != gold:
+        from sqlrl_lab.sql.witness import find_witness  # it loads sqlglot, which the other rules do without
+
+        if witness := find_witness(pred, gold, db):
+            return Verdict("mismatch", rule, got, wanted, witness)
     return Verdict("match" if same else "mismatch", rule, got, wanted)
 
 # %% ../../nbs/api/sql/verify.ipynb #b828652d
@@ -154,6 +162,5 @@ class GoldFacts:
 def gold_facts(gold: str, db_path: DbPath) -> GoldFacts:
     db = database(db_path)
     result = run(gold, db)
-    ran, rows = result.status == "ok", result.rows
-    trivial = ran and len(rows) <= 1 and all(cell in (0, None) for row in rows for cell in row)
-    return GoldFacts(result.status, result.error, ran and not rows, trivial, reads_clock(gold), (gold, db))
+    empty = result.status == "ok" and not result.rows
+    return GoldFacts(result.status, result.error, empty, is_trivial(result), reads_clock(gold), (gold, db))
