@@ -12,10 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...core.errors import DataError
 from .problems import Problem, Splits, carve
 from .schema_text import Catalog
-
-from ...core.errors import DataError
 
 # %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #1e58703b
 @dataclass(frozen=True)
@@ -50,8 +49,8 @@ def how_to_train(benchmark: str) -> str:
 
 # %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #3031ba72
 def _find(root: Path, name: str) -> Path | None:
-    for pattern in (name, f"*/{name}", f"*/*/{name}"):
-        found = sorted(path for path in root.glob(pattern) if "__MACOSX" not in path.parts)
+    for pattern in ("[!._]*/" * depth + name for depth in range(4)):
+        found = sorted(root.glob(pattern))
         if len(found) > 1:
             raise DataError(f"Both {found[0]} and {found[1]} could be meant. Give the folder of one of them.")
         if found:

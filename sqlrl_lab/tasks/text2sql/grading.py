@@ -9,11 +9,10 @@ __all__ = ['grade_reply', 'mark']
 from collections.abc import Iterable
 from pathlib import Path
 
-from .replies import extract_sql
-
 from ...core.display import code
 from ...core.scores import Outcome
 from ...sql.verify import gold_facts, verify, vote_key
+from .replies import extract_sql
 
 # %% ../../../nbs/api/tasks/text2sql/grading.ipynb #ea91606f
 def grade_reply(reply: str, gold: str, db_path: Path, witness: bool = True) -> Outcome:

@@ -12,13 +12,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from .answers import Answer, answer_of, checked_dialect
-from .audit import Audit, audit
-from .grading import grade_reply, mark
-from .problems import SPLITS, Problem, carve, matching
-from .prompts import CountTokens, Prompt, Rendered, estimate_tokens, render
-from .replies import tagged_reply
-from .schema_text import Catalog
+from .own_data import own_catalog, own_db_id
+from .questions import completed, read_questions
 
 from ...core.digests import digest
 from ...core.episodes import Conversation
@@ -29,9 +24,16 @@ from ...sql.analysis import linked
 from ...sql.execute import Database, database, run
 from ...sql.hardness import hardness
 from ...sql.schema import read_schema
-from . import benchmarks, identity, predictions, presets
+from . import benchmarks, download, identity, predictions, presets
+from .answers import Answer, answer_of, checked_dialect
+from .audit import Audit, audit
 from .demo_database import demo_database
 from .demo_questions import demo_questions
+from .grading import grade_reply, mark
+from .problems import SPLITS, Problem, carve, matching
+from .prompts import CountTokens, Prompt, Rendered, estimate_tokens, render
+from .replies import tagged_reply
+from .schema_text import Catalog
 
 # %% ../../../nbs/api/tasks/text2sql/task.ipynb #7237dff4
 class Text2SQL(Task):
@@ -45,12 +47,13 @@ class Text2SQL(Task):
         name: str = "",
         benchmark: str = "",  # spider or bird: whose rule comes first, and whose file formats apply
         prompt: Prompt | None = None,  # if given, it overrides the one that a policy was trained with
-        notes: str = "",  # on the databases, added to any prompt that has none
+        notes: str | Mapping[str, str] = "",  # on the schema, as text or by column; for any prompt that has none
         witness: bool = True,  # False pays a lucky query as a solved one
         dialect: str = "sqlite",  # of the queries that `answer` returns
     ):
         self.databases, self.name, self.benchmark, self.witness = databases, name, benchmark, witness
-        self.notes, self.dialect = notes, checked_dialect(dialect)
+        self.notes = notes if isinstance(notes, str) else "\n".join(f"{name}: {note}" for name, note in notes.items())
+        self.dialect = checked_dialect(dialect)
         self.rules = (benchmark, "strict") if benchmark else ("strict", "witness")
         self.rewards = presets.plain()
         self.train, self.valid, self.test = ([p for p in splits.get(s, ()) if p.db_id in databases] for s in SPLITS)
@@ -85,6 +88,32 @@ class Text2SQL(Task):
             raise unknown("BIRD test set", test, ["dev", "mini_dev"])
         splits, databases = benchmarks.read_benchmark(root, "bird", test)
         return cls(databases, splits, name="BIRD" if test == "dev" else "BIRD Mini-Dev", benchmark="bird", **options)
+
+    @staticmethod
+    def download_bird(root: str | Path, part: str = "dev", **options: Any) -> Path:
+        "Fetch BIRD's `train` (9 GB), `dev` or `mini_dev` into `root`, unless it is there, and return `root`."
+        return download.download_bird(root, part, **options)
+
+    @classmethod
+    def from_files(
+        cls,
+        database: str | Path,  # a SQLite file, or a folder of CSV or Parquet tables
+        questions: Any,  # a CSV, JSON, JSON Lines or Parquet file, a DataFrame, a Dataset; or these by split
+        *,
+        columns: Mapping[str, str] | None = None,  # your column for question, gold, evidence, difficulty, id or split
+        dialect: str = "sqlite",  # that the golds are written in, and answers come back in
+        seed: int = 0,  # of the split, where none is given
+        decimal: str | None = None,  # "." or ",", for a CSV column that could have either
+        dayfirst: bool | None = None,  # for a CSV column of dates that could be read either way
+        **options: Any,
+    ) -> Self:
+        "Your own database and questions. `options` are `prompt`, `notes` and `witness`."
+        source, splits = (
+            Path(database).expanduser().absolute(),
+            read_questions(questions, columns or {}, checked_dialect(dialect)),
+        )
+        databases = {own_db_id(source, splits): own_catalog(source, questions, decimal, dayfirst)}
+        return cls(databases, completed(splits, seed), name=source.name, dialect=dialect, **options)
 
     def resplit(self, seed: int = 0, valid: float = 0.1, test: float = 0.2) -> Self:
         "A copy with all its problems split anew, equal golds together. Its scores are not a benchmark's own."
@@ -155,7 +184,7 @@ class Text2SQL(Task):
         if self.benchmark == "spider":
             return {"hardness": hardness(problem.gold)}
         labels = {"difficulty": problem.difficulty, "kind": problem.extra.get("kind")}
-        if self.name == "demo" and "novel" in problem.extra:
+        if problem.db_id == "demo" and "novel" in problem.extra:
             labels["shape"] = "new" if problem.extra["novel"] else "seen"
         return {name: str(label) for name, label in labels.items() if label}
 
