@@ -88,8 +88,8 @@ _NAMES = {
     "%{}%": ("have a name containing '{}'", "have '{}' somewhere in their name"),
 }
 
-# %% ../../../nbs/api/tasks/text2sql/demo_filters.ipynb #a25a0e54
-_IDIOMS = {
+# %% ../../../nbs/api/tasks/text2sql/demo_filters.ipynb #88466546
+_IDIOMS: dict[str, dict[str, tuple[str, ...]]] = {
     "city": {"=": ("live in {}", "are from {}", "are in the city of {}"), "!=": ("do not live in {}",)},
     "tier": {"=": ("are in the {} tier", "have the tier {}"), "!=": ("are not in the {} tier",)},
     "country": {"=": ("are based in {}", "are located in {}", "are from {}"), "!=": ("are not based in {}",)},

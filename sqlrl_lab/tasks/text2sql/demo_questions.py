@@ -49,7 +49,8 @@ _HUNDREDS = {"train": 12, "valid": 2, "test": 3}
 
 def _familiar(con: sqlite3.Connection, kind: str, rng: Random, size: int) -> list[Draft]:
     "`size` fair drafts with different golds, in random order."
-    tried, kept, drafts = set(), [], _drafts(kind, rng, repeats=4)
+    kept: list[Draft] = []
+    tried, drafts = set(), _drafts(kind, rng, repeats=4)
     while len(kept) < size:
         draft = next(drafts)
         if draft.gold not in tried and _fair(con, draft):
