@@ -50,7 +50,8 @@ def _address(model: str, base_url: str | None) -> str:
     if base_url is None:
         base_url = _GEMINI if model.startswith("gemini-") else os.environ.get("OPENAI_BASE_URL") or _OPENAI
     url = str(base_url).strip().rstrip("/").removesuffix("/chat/completions")
-    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
+    parts = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?(?:/[^\s?#]*)?", url)
+    if not parts or int(parts[1] or 0) > 65535:
         # The text is not shown, since it may hold a key.
         raise ConfigError("base_url must look like http://localhost:8000/v1, with no password or query in it.")
     return url
@@ -102,7 +103,7 @@ class _Budget:
                 unit = "in money" if self.prices else "tokens"
                 raise StopRun(
                     f"The endpoint has spent {self.spent:,.10g} of its cap of {self.cap:,.10g} {unit}, and the next "
-                    "request might pass it. Its replies are kept. To go on, run again with a new Endpoint(..., cap=...)."
+                    "request might pass it. Its replies are kept. To go on, rerun with a new Endpoint(..., cap=...)."
                 )
             self._held.append(most)
 
