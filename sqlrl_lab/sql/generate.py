@@ -14,11 +14,10 @@ from functools import lru_cache
 from itertools import count, cycle
 from random import Random
 
+from .execute import Database, run_afresh
 from .hints import Hints
 from .plan import Link, TablePlan
 from .profile import Row, nudge
-
-from .execute import Database, run_afresh
 from .schema import read_schema
 from .text import quote
 
@@ -101,27 +100,25 @@ class _Draft:
     rows: dict[str, list[Row]] = field(default_factory=dict)
 
 
-def _anchors(draft: _Draft, plan: TablePlan, keys: dict[Link, list[Row]], rng: Random) -> tuple[Link | None, list[Row]]:
-    "Different values for runs to agree in, and the link that they belong to, if any."
-    name, options = plan.table.name, list[tuple[Link | None, list[Row]]]()
-    for link in keys:
-        if (name, link.key.columns[0]) in draft.hints.named and not _one_each(link, plan):
-            options.append((link, keys[link]))
-    for table, column in draft.hints.grouped:
-        if table == name and column in plan.drawn and column not in plan.unique:
-            if not any(column in link.key.columns for link in plan.links):
-                values = {part[column]: part for part in _draw(plan, column, 8, rng) if column in part}
-                options += [(None, list(values.values()))] * 2
-    return rng.choice(options) if options and rng.random() < 0.8 else (None, [])
+def _anchors(draft: _Draft, plan: TablePlan, keys: dict[Link, list[Row]], rng: Random) -> list[Row]:
+    "Different values for runs to agree in: the keys of a parent, or of a column that gold groups by."
+    name, named = plan.table.name, draft.hints.named
+    options = [keys[link] for link in keys if (name, link.key.columns[0]) in named and not _one_each(link, plan)]
+    taken = [*plan.unique, *(column for link in plan.links for column in link.key.columns)]
+    for column in plan.drawn:
+        if (name, column) in draft.hints.grouped and column not in taken:
+            values = {part[column]: part for part in _draw(plan, column, 8, rng) if column in part}
+            options += [list(values.values())] * 2
+    return rng.choice(options) if options and rng.random() < 0.8 else []
 
 # %% ../../nbs/api/sql/generate.ipynb #ef9c5013
 def _rows(draft: _Draft, plan: TablePlan, rng: Random) -> list[Row]:
     keys = {link: _keys(link, draft.rows[link.key.table], rng) for link in plan.links if link.key.table in draft.rows}
     keys = {link: found for link, found in keys.items() if found}
-    anchored, anchors = _anchors(draft, plan, keys, rng) if draft.run else (None, [])
+    anchors = _anchors(draft, plan, keys, rng) if draft.run else []
     lengths = [draft.run, *rng.sample([max(1, draft.run - 1), draft.run + 1], 2)] + [1] * len(anchors)
     size = max([draft.size, *(len(keys[link]) for link in keys if link.covers)])
-    size = max(size + rng.randint(0, 2 * draft.size) * bool(keys), 0) if not anchors else sum(lengths[: len(anchors)])
+    size = sum(lengths[: len(anchors)]) or size + rng.randint(0, 2 * draft.size) * bool(keys)
     size = min([size, *(len(keys[link]) for link in keys if link.firm and _one_each(link, plan))])
     real = rng.sample(plan.facts.rows, min(size, len(plan.facts.rows)))
     rows = [real[i % len(real)].copy() for i in range(size)]
@@ -162,8 +159,8 @@ def _fill(draft: _Draft, plan: TablePlan) -> None:
     for link in plan.links:
         if link.key.table == name and link.firm:
             _refer_back(rows, link, plan, rng)
-    columns = list(plan.facts.values)
-    insert = f"INSERT OR ABORT INTO {quote(name)} ({', '.join(map(quote, columns))}) VALUES ({', '.join('?' * len(columns))})"
+    columns, marks = ", ".join(map(quote, plan.facts.values)), ", ".join("?" * len(plan.facts.values))
+    insert = f"INSERT OR ABORT INTO {quote(name)} ({columns}) VALUES ({marks})"
     kept, pairs = draft.rows.setdefault(name, []), set()
     for row in rng.sample(rows, len(rows)):
         pair = tuple([row[column] for column in plan.pair])
@@ -176,18 +173,17 @@ def _fill(draft: _Draft, plan: TablePlan) -> None:
 # %% ../../nbs/api/sql/generate.ipynb #ce3121b9
 def _point_ahead(draft: _Draft, link: Link) -> None:
     keys = _keys(link, draft.rows[link.key.table], Random(draft.seed))
-    sets, tests = (
-        between.join(f"{quote(name)} {op} ?" for name in link.key.columns)
-        for between, op in [(", ", "="), (" AND ", "IS")]
-    )
+    sets = ", ".join(f"{quote(name)} = ?" for name in link.key.columns)
+    tests = " AND ".join(f"{quote(name)} IS ?" for name in link.key.columns)
     update = f"UPDATE OR IGNORE {quote(link.child)} SET {sets} WHERE {tests}"
     olds = [dict(zip(link.key.columns, old)) for old in _held(draft, link.child, link.key.columns)]
     for old, new in zip(
         [old for old in olds if old not in keys], cycle([key for key in keys if key not in olds] or keys)
     ):
-        draft.connection.execute(update, [*new.values(), *old.values()])
-        for row in draft.rows[link.child]:
-            row.update(new if old.items() <= row.items() else {})
+        rows = [row for row in draft.rows[link.child] if old.items() <= row.items()]
+        if draft.connection.execute(update, [*new.values(), *old.values()]).rowcount == len(rows):
+            for row in rows:
+                row.update(new)
 
 
 def _held(draft: _Draft, table: str, columns: Sequence[str]) -> dict[tuple, None]:

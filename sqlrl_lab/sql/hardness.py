@@ -9,6 +9,7 @@ __all__ = ['LEVELS', 'hardness']
 from collections.abc import Iterator
 
 from sqlglot import exp
+
 from .analysis import parse
 
 # %% ../../nbs/api/sql/hardness.ipynb #01dafe9b

@@ -31,6 +31,7 @@ class Hints:
     ranked: list[Place] = field(default_factory=list)  # sorted by, or compared with a computed value
     grouped: list[Place] = field(default_factory=list)
     repeated: list[Place] = field(default_factory=list)  # the query makes sense only if their values can repeat
+    fanned: list[Place] = field(default_factory=list)  # named in a grouped query: foreign keys among them repeat
     joins: list[tuple[Place, Place]] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)  # compared with a count
     limits: list[int] = field(default_factory=list)
@@ -108,9 +109,9 @@ def _note_literal(hints: Hints, node: exp.Expr, side: exp.Expr, value: Any, sche
     elif not isinstance(node, exp.Glob):
         equality = plain and isinstance(node, exp.EQ | exp.NEQ | exp.In | exp.Is | exp.Case)
         hints.literals += [(place, value, equality) for place in places]
-    if len({table for table, _ in places}) == 1 and not node.find(exp.AggFunc, exp.Query):
-        if not plain or isinstance(node, exp.Like | exp.Glob):
-            hints.tests.append((places, _unqualified(node)))
+    one_table = len({table for table, _ in places}) == 1
+    if one_table and (not plain or isinstance(node, exp.Like | exp.Glob)) and not node.find(exp.AggFunc, exp.Query):
+        hints.tests.append((places, _unqualified(node)))
 
 # %% ../../nbs/api/sql/hints.ipynb #bd5f6429
 def _note_pair(hints: Hints, node: exp.Expr, left: exp.Expr, right: exp.Expr, schema: Schema) -> None:
@@ -137,6 +138,7 @@ def _note_select(hints: Hints, select: exp.Select, schema: Schema) -> None:
         keys = [place for key in group.expressions for place in _places(_meaning(key, schema), schema)]
         hints.grouped += keys
         hints.repeated += keys * (len(read) == 1)
+        hints.fanned += _places(select, schema)
     for join in select.args.get("joins") or ():
         hints.absences |= bool(join.side)
         tables = [table for source in read if isinstance(source, exp.Table) and (table := schema.table(source.name))]
@@ -154,6 +156,9 @@ def _note(hints: Hints, node: exp.Expr, schema: Schema) -> None:
         _note_select(hints, node, schema)
     elif isinstance(node, exp.Ordered | exp.Min | exp.Max):
         hints.ranked += _places(_meaning(node.this, schema), schema)
+    elif isinstance(node, exp.Intersect) and len(node.selects) == len(sources(node.left)) == 1:
+        ours, theirs = (_places(_meaning(side, schema), schema) for side in (node.left, node.right))
+        hints.repeated += ours * (ours == theirs)
     elif isinstance(node, exp.Count):
         hints.counted += _places(node, schema)
     elif isinstance(node, exp.Coalesce):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['near_misses']
 
-# %% ../../nbs/api/sql/mutants.ipynb #b1d186dd
+# %% ../../nbs/api/sql/mutants.ipynb #d64a1912
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from .text import tokens
 
@@ -45,6 +46,7 @@ def _dropped(words: list[str]) -> Iterator[list[str]]:
 
 # %% ../../nbs/api/sql/mutants.ipynb #f4526b3e
 def near_misses(sql: str) -> list[str]:
-    "Variants of `sql` with one slip each. Some may not run, and some may mean the same."
+    "Up to sixty variants of `sql` with one slip each. Some may not run, and some may mean the same."
     words = tokens(sql)
-    return list(dict.fromkeys(" ".join(variant) for variant in [*_dropped(words), *_swapped(words)]))
+    variants = islice(chain(islice(_dropped(words), 20), _swapped(words)), 60)
+    return list(dict.fromkeys(" ".join(variant) for variant in variants))

@@ -13,11 +13,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .hints import Hints
-from .profile import Profile, Row, is_date, nudge, profile
-
 from .analysis import Place
 from .execute import Database, run_afresh
+from .hints import Hints
+from .profile import Profile, Row, is_date, nudge, profile
 from .schema import ForeignKey, Table, read_schema
 from .text import quote
 
@@ -81,7 +80,8 @@ def _links(db: Database, table: Table, found: Sequence[Link], hints: Hints) -> l
         key = link.key
         ends = [((table.name, ours), (key.table, theirs)) for ours, theirs in zip(key.columns, key.references)]
         if all(_stored(db, place) for pair in ends for place in pair):
-            covers = not hints.absences and all(_among(db, parent, child) for child, parent in ends)
+            sought = hints.absences and ends[0][0] in hints.named
+            covers = not sought and all(_among(db, parent, child) for child, parent in ends)
             links.append(replace(link, covers=covers and key.table != table.name))
     return links
 
@@ -97,7 +97,7 @@ def _around(value: Any, equality: bool, real: list) -> list:
         return [value] if equality and len(real) > 1 else [value, value, nudge(value, -1), nudge(value, 1)]
     if not math.isfinite(value):
         return []
-    if equality and len(real) > 1 and min(map(str, real)) != str(value) != max(map(str, real)):
+    if equality and len(real) == 2:  # a flag
         return [value]
     if any(isinstance(number, float) and number % 1 for number in real):
         return [value, value, round(value - 0.01, 9), round(value + 0.01, 9)]
@@ -158,24 +158,36 @@ class TablePlan:
     drawn: dict[str, list[str]]  # the columns to draw afresh for each row, and those that go with each
     plants: dict[str, list[Row]]
 
+# %% ../../nbs/api/sql/plan.ipynb #dd9a8867
+def _unique(table: Table, facts: Profile, links: list[Link], hints: Hints) -> list[str]:
+    "The columns in which no value may repeat."
+    linked = [name for link in links for name in link.key.columns]
+    seen = dict.fromkeys([*facts.unique, *(name for name in facts.names if name not in linked)])
+    overruled = [*hints.repeated, *(place for place in hints.fanned if place[1] in linked)]
+    return [name for name in seen if (table.name, name) not in overruled or table.primary_key == (name,)]
+
+
+def _pair(facts: Profile, links: list[Link]) -> list[str]:
+    pair = [name for link in links for name in link.key.columns] if len(links) > 1 else []
+    return pair if len({tuple([row[name] for name in pair]) for row in facts.rows}) == len(facts.rows) else []
+
 # %% ../../nbs/api/sql/plan.ipynb #ac72bdb9
 def plan_table(db: Database, table: Table, found: Sequence[Link], hints: Hints) -> TablePlan:
     "How to fill `table` for a query with these `hints`, and the links `found` in its joins."
-    facts, wanted = _facts(db, table.name), _wanted(db, table, found, hints)
+    facts, wanted, links = _facts(db, table.name), _wanted(db, table, found, hints), _links(db, table, found, hints)
     named = [column for name, column in hints.named if name == table.name]
-    unique = [c for c in facts.unique if (table.name, c) not in hints.repeated or table.primary_key == (c,)]
+    unique = _unique(table, facts, links, hints)
     filtered = [name for name in facts.identity if name in wanted]
     free = [*filtered[1:], *(column for name, column in hints.ranked if name == table.name and column not in wanted)]
     identity = [name for name in facts.identity if name in unique and name not in free]
     company = {**facts.clusters, **dict.fromkeys(identity, identity)}
     plants = {c: [_with_company(db, (table.name, c), v, company[c]) for v in values] for c, values in wanted.items()}
     for places, condition in hints.tests:
-        if places[0][0] == table.name and (names := [name for _, name in places if name in company]):
-            together = [other for name in names for other in company[name]]
-            plants.setdefault(names[0], []).extend(_part(r, together) for r in _real_rows(db, table.name, condition))
-    drawn = {name: company[name] for name in [*named, *plants] if name in company and name not in identity}
-    drawn = {name: identity for name in identity if name in plants} | drawn
-    links = _links(db, table, found, hints)
-    pair = [name for link in links for name in link.key.columns] if len(links) > 1 else []
-    pair *= len({tuple([row[name] for name in pair]) for row in facts.rows}) == len(facts.rows)
-    return TablePlan(table, facts, links, unique, pair, drawn, plants)
+        if places[0][0] == table.name:
+            names = [name for _, name in places if name in company] or [n for n in company if n not in identity]
+            real = _real_rows(db, table.name, condition)
+            for name in names[:1] * bool(real):
+                plants.setdefault(name, []).extend(_part(row, [c for n in names for c in company[n]]) for row in real)
+    drawn = [*(n for n in identity if n in plants), *(n for n in [*named, *plants] if n not in identity)]
+    drawn_with = {name: company[name] for name in sorted(drawn, key=plants.__contains__) if name in company}
+    return TablePlan(table, facts, links, unique, _pair(facts, links), drawn_with, plants)

@@ -31,6 +31,7 @@ class Profile:
     values: dict[str, list]  # each column's different values
     with_nulls: list[str]
     unique: list[str]
+    names: list[str]  # texts that seldom repeat, which people take to stand for a row
     identity: list[str]  # the primary key and the unique texts: codes and names
     clusters: dict[str, list[str]]  # each column, with those that it goes together with
 
@@ -61,9 +62,9 @@ def _clusters(cells: dict[str, tuple], values: dict[str, list]) -> dict[str, lis
         name for name, column in cells.items() if 1 < len(values[name]) <= min(len(column) - 8, len(column) / 2)
     ]
     for a, b in permutations(repeating, 2):
-        if clusters[a] is not clusters[b] and len(values[a]) >= len(values[b]):
-            if all(len(set(zip(cells[a][:n], cells[b][:n]))) == len(set(cells[a][:n])) for n in (30, SAMPLE)):
-                clusters.update(dict.fromkeys(merged := clusters[a] + clusters[b], merged))
+        settles = (len(set(zip(cells[a][:n], cells[b][:n]))) == len(set(cells[a][:n])) for n in (30, SAMPLE))
+        if clusters[a] is not clusters[b] and len(values[a]) >= len(values[b]) and all(settles):
+            clusters.update(dict.fromkeys(merged := clusters[a] + clusters[b], merged))
     return clusters
 
 # %% ../../nbs/api/sql/profile.ipynb #8787c22d
@@ -91,12 +92,13 @@ def _profile(table: Table, columns: list[Column], real: Rows, complete: bool) ->
     seen = {name: [value for value in dict.fromkeys(cells[name]) if value is not None] for name in names}
     values = {column.name: seen[column.name] or _invented(column) for column in columns}
     unique = [n for n in names if (n,) == table.primary_key or 0 < len(seen[n]) == len(real) - cells[n].count(None)]
-    texts = [name for name in unique if isinstance(values[name][0], str) and not is_date(values[name][0])]
+    texts = [name for name in names if isinstance(values[name][0], str) and not is_date(values[name][0])]
+    rare = [name for name in texts if len(seen[name]) >= 0.85 * len(real) > 0]
     identity = [name for name in unique if name in texts or name in table.primary_key or name == names[0]]
     filled = [[spare if cell is None else cell for cell, spare in zip(cells[n], cycle(values[n]))] for n in names]
     rows = [dict(zip(names, row)) for row in zip(*filled)]
     with_nulls = [name for name in names if real and None in cells[name]]
-    return Profile(rows, complete, values, with_nulls, unique, identity, _clusters(cells, values))
+    return Profile(rows, complete, values, with_nulls, unique, rare, identity, _clusters(cells, values))
 
 # %% ../../nbs/api/sql/profile.ipynb #30db9f75
 _profiles = Memo(64 << 20)

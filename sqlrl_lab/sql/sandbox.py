@@ -11,6 +11,7 @@ import re
 import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 from operator import methodcaller
 from time import monotonic
 from typing import Literal
@@ -59,27 +60,34 @@ def _turned_away(sql: str) -> Result | None:
 
 # %% ../../nbs/api/sql/sandbox.ipynb #7074007a
 MAX_QUERY_LENGTH, MAX_RESULT_BYTES, MAX_WORK_BYTES = 100_000, 64 << 20, 512 << 20
+_STRIDE = 400
 
 
 class _Watch:
-    def __init__(self, seconds: float):
-        now = monotonic()
-        self.seconds, self.deadline, self.next_look = seconds, now + seconds, now + min(seconds, 0.02)
-        self.memory = self.draws = 0
+    def __init__(self, seconds: float, steps: float):
+        self.seconds, self.steps, self.start = seconds, steps, monotonic()
+        self.next_look, self.memory, self.draws = self.start + min(seconds, 0.02), 0, 0
         self.stopped: Result | None = None
 
     def __call__(self) -> bool:
-        if (now := monotonic()) < self.next_look:
-            return False
-        import psutil
-
-        memory, self.next_look = psutil.Process().memory_info().rss, now + 0.01
-        self.memory = self.memory or memory
-        if now > self.deadline:
-            self.stopped = Result("timeout", error=f"The query ran for more than {self.seconds:g} seconds.")
-        elif memory - self.memory > MAX_WORK_BYTES:
-            self.stopped = Result("too_large", error=f"The query needs more than {MAX_WORK_BYTES >> 20} MB to work in.")
+        self.steps -= _STRIDE
+        if self.steps < 0:
+            self.stopped = Result("timeout", error="The query takes too many steps.")
+        elif (now := monotonic()) >= self.next_look:
+            self.next_look, self.stopped = now + 0.01, _look(self, now)
         return self.stopped is not None
+
+# %% ../../nbs/api/sql/sandbox.ipynb #54f068ed
+def _look(watch: _Watch, now: float) -> Result | None:
+    import psutil  # few queries run long enough to need it
+
+    memory = psutil.Process().memory_info().rss
+    watch.memory = watch.memory or memory
+    if now > watch.start + watch.seconds:
+        return Result("timeout", error=f"The query ran for more than {watch.seconds:g} seconds.")
+    if memory - watch.memory > MAX_WORK_BYTES:
+        return Result("too_large", error=f"The query needs more than {MAX_WORK_BYTES >> 20} MB to work in.")
+    return None
 
 # %% ../../nbs/api/sql/sandbox.ipynb #38baa103
 def _fetch(cursor: sqlite3.Cursor, max_rows: int) -> Result:
@@ -116,7 +124,7 @@ class Sandbox:
 
     def __init__(self, connection: sqlite3.Connection, name: str = ":memory:"):
         self.connection, self.name = connection, name
-        self._watch = watch = [_Watch(0)]
+        self._watch = watch = [_Watch(0, 0)]
         connection.text_factory = methodcaller("decode", "utf-8", "backslashreplace")
         connection.executescript("PRAGMA temp_store = MEMORY; PRAGMA query_only = ON")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
@@ -124,8 +132,9 @@ class Sandbox:
         connection.create_function("fts3_tokenizer", 2, lambda name, address: None)  # it would follow the address
         connection.create_function("random", 0, lambda: _draw(watch[0]))
 
-    def run(self, sql: str, parameters: Sequence = (), seconds: float | None = None) -> Result:
-        return _turned_away(sql) or _run(self, sql, parameters, seconds)
+    def run(self, sql: str, parameters: Sequence = (), steps: float = inf) -> Result:
+        "`steps` limits SQLite's instructions, which unlike seconds are the same in every run."
+        return _turned_away(sql) or _run(self, sql, parameters, steps)
 
 # %% ../../nbs/api/sql/sandbox.ipynb #6742fee7
 def _draw(watch: _Watch) -> int:
@@ -133,10 +142,10 @@ def _draw(watch: _Watch) -> int:
     return hash((watch.draws, watch.draws**2))
 
 
-def _run(sandbox: Sandbox, sql: str, parameters: Sequence, seconds: float | None) -> Result:
+def _run(sandbox: Sandbox, sql: str, parameters: Sequence, steps: float) -> Result:
     limits, connection = settings(), sandbox.connection
-    sandbox._watch[0] = watch = _Watch(seconds or limits.query_timeout)
-    connection.set_progress_handler(watch, 400)
+    sandbox._watch[0] = watch = _Watch(limits.query_timeout, steps)
+    connection.set_progress_handler(watch, _STRIDE)
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(limits.max_value_bytes, 2**31 - 1))
     cursor = connection.cursor()
     try:

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
+from ..core.errors import unknown
 from .execute import Database, DbPath, database, run_afresh
 from .text import quote
-
-from ..core.errors import unknown
 
 # %% ../../nbs/api/sql/schema.ipynb #6db4fb8d
 @dataclass(frozen=True)
@@ -108,4 +107,4 @@ def examples(db_path: DbPath, table: str, column: str, n: int = 3) -> list[str |
         raise unknown("column", column, (known.name for known in found.columns))
     first = f"SELECT {quote(column)} AS v FROM {quote(table)} NOT INDEXED LIMIT 1000"
     sql = f"SELECT DISTINCT v FROM ({first}) WHERE typeof(v) NOT IN ('null', 'blob') AND v != '' LIMIT ?"
-    return [row[0] for row in run_afresh(sql, db, [n], seconds=1).rows]
+    return [row[0] for row in run_afresh(sql, db, [n], steps=5_000_000).rows]

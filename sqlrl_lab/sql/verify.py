@@ -68,9 +68,7 @@ class Verdict:
 def _surplus(result: Result, other: Result) -> list[int]:
     rows, others = snapped(result.rows, other.rows)
     if same_rows(rows, others):
-        return [i for i, (row, facing) in enumerate(zip(rows, others)) if Counter(row) != Counter(facing)] or [
-            i for i, (row, facing) in enumerate(zip(rows, others)) if row != facing
-        ]
+        return [i for i, (row, facing) in enumerate(zip(rows, others)) if Counter(row) != Counter(facing)]
     spare, marked = Counter(others), []
     for i, row in enumerate(rows):
         spare[row] -= 1
