@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['load', 'generate']
 
-# %% ../../nbs/api/sql/generate.ipynb #d6bb0012
+# %% ../../nbs/api/sql/generate.ipynb #0f030c12
+import re
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -154,6 +155,10 @@ def _refer_back(rows: list[Row], link: Link, plan: TablePlan, rng: Random) -> No
 # %% ../../nbs/api/sql/generate.ipynb #c745c644
 def _fill(draft: _Draft, plan: TablePlan) -> None:
     name, rng = plan.table.name, Random(f"{draft.seed} {plan.table.name}")
+    if plan.table.kind == "virtual" and re.search(r"\bcontent\s*=", plan.table.sql, re.IGNORECASE):
+        draft.connection.execute(f"INSERT INTO {quote(name)} ({quote(name)}) VALUES ('rebuild')")  # a text index
+        draft.rows[name] = []
+        return
     rows = _rows(draft, plan, rng)
     _keep_unique(rows, plan, rng)
     for link in plan.links:

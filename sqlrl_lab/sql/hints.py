@@ -106,7 +106,7 @@ def _note_literal(hints: Hints, node: exp.Expr, side: exp.Expr, value: Any, sche
         return
     if isinstance(node, exp.Like):
         hints.patterns += [(place, str(value)) for place in places]
-    elif not isinstance(node, exp.Glob):
+    elif not isinstance(node, exp.Glob) and (plain or not isinstance(value, str) or value[:4].isdecimal()):
         equality = plain and isinstance(node, exp.EQ | exp.NEQ | exp.In | exp.Is | exp.Case)
         hints.literals += [(place, value, equality) for place in places]
     one_table = len({table for table, _ in places}) == 1

@@ -85,31 +85,42 @@ def _links(db: Database, table: Table, found: Sequence[Link], hints: Hints) -> l
             links.append(replace(link, covers=covers and key.table != table.name))
     return links
 
-# %% ../../nbs/api/sql/plan.ipynb #ce9c14c0
+# %% ../../nbs/api/sql/plan.ipynb #4487023b
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
+
+
+def _numbers_around(value: float, real: list) -> list:
+    numbers = [number for number in real if isinstance(number, int | float)]
+    if any(number % 1 for number in numbers):
+        near = [value, value, round(value - 0.01, 9), round(value + 0.01, 9)]
+    else:
+        near = [value, value, value - 1, value + 1] if value % 1 == 0 else [math.floor(value), math.ceil(value)]
+    near = [number for number in near if number >= 0 or min([value, *numbers]) < 0]
+    return near if numbers else [str(number) for number in near]
+
+
 def _around(value: Any, equality: bool, real: list) -> list:
     if is_date(real[0]) and re.fullmatch(r"\d{4}(-\d\d){0,2}", str(value)):
-        return [(text := nudge(str(value), steps)) + real[0][len(text) :] for steps in (0, 0, -1, 1)]
-    if is_date(real[0]) and not is_date(value) and not equality:
-        return []
-    if isinstance(value, str) and not isinstance(real[0], str) and re.fullmatch(r"-?\d{1,18}(\.\d+)?", value):
+        model = re.sub(r"^(.{8})(29|3\d)", r"\g<1>28", real[0])  # a day that every month has
+        return [(text := nudge(str(value), steps)) + model[len(text) :] for steps in (0, 0, -1, 1)]
+    if isinstance(value, str) and isinstance(real[0], int | float) and _NUMBER.fullmatch(value):
         value = float(value) if "." in value else int(value)
-    if isinstance(value, str):
-        return [value] if equality and len(real) > 1 else [value, value, nudge(value, -1), nudge(value, 1)]
-    if not math.isfinite(value):
-        return []
-    if equality and len(real) == 2:  # a flag
+    if equality and (len(real) == 2 or (isinstance(value, str) and len(real) > 1)):  # a flag, or a name
         return [value]
-    if any(isinstance(number, float) and number % 1 for number in real):
-        return [value, value, round(value - 0.01, 9), round(value + 0.01, 9)]
-    near = [value, value, value - 1, value + 1] if value % 1 == 0 else [math.floor(value), math.ceil(value)]
-    return [str(number) for number in near] if isinstance(real[0], str) else near
+    if isinstance(value, str):
+        return [value, value, nudge(value, -1), nudge(value, 1)]
+    numeric = isinstance(real[0], int | float) or any(_NUMBER.fullmatch(str(text)) for text in real[:20])
+    return _numbers_around(value, real) if numeric and math.isfinite(value) else [value] * equality
 
-
+# %% ../../nbs/api/sql/plan.ipynb #ef7c4ebb
 def _like(pattern: str, real: list) -> list:
     core = pattern.strip("%").replace("%", " ").replace("_", "x")
     if is_date(real[0]):
-        return _around(core.rstrip("-"), False, real) if pattern.startswith(core) else []
-    return [core, f"{core} x", f"x {core}", f"x {core} x"] if "%" in pattern else [core]
+        start = core.rstrip("-")
+        return _around(start, False, real) if re.fullmatch(r"\d{4}(-\d\d){0,2}-?%", pattern) else []
+    if "%" in pattern:
+        return [core, f"{core} x", f"x {core}", f"x {core} x"]
+    return [value for value in real if str(value).lower() == core.lower()] or [core]
 
 # %% ../../nbs/api/sql/plan.ipynb #0f45754c
 def _real_rows(db: Database, table: str, condition: str, parameters: Sequence = (), scan: int = 20_000) -> list[Row]:
@@ -133,7 +144,7 @@ def _with_company(db: Database, place: Place, value: Any, company: list[str]) ->
 # %% ../../nbs/api/sql/plan.ipynb #987d1224
 def _wanted(db: Database, table: Table, found: Sequence[Link], hints: Hints) -> dict[str, list]:
     "The values to plant in each column of `table`."
-    facts, wanted = _facts(db, table.name), defaultdict(list)
+    facts, wanted = _facts(db, table.name), defaultdict[str, list](list)
     for place, value, equality in hints.literals:
         if (root := _root(db, place, found))[0] == table.name and root[1] in facts.values:
             wanted[root[1]] += _around(value, equality, facts.values[root[1]])

@@ -49,6 +49,9 @@ def nudge(value: Any, steps: int) -> Any:
     if re.match(r"[12]\d{3}-(0[1-9]|1[0-2])-[0-3]\d", value):
         day = date.fromisoformat(value[:8] + "01") + timedelta(int(value[8:10]) - 1 + steps)
         return day.isoformat() + value[10:]
+    if re.fullmatch(r"[12]\d{3}-(0[1-9]|1[0-2])", value):
+        year, month = divmod(int(value[:4]) * 12 + int(value[5:]) - 1 + steps, 12)
+        return f"{year}-{month + 1:02}"
     if number := re.fullmatch(r"(.*?)(\d{1,18})(\D*)", value[-200:], re.DOTALL):
         width = len(number[2]) * number[2].startswith("0")
         return f"{value[:-200]}{number[1]}{abs(int(number[2]) + steps):0{width}}{number[3]}"

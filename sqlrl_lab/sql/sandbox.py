@@ -49,9 +49,9 @@ _REFUSED = Result("refused", error="Only one query that reads is allowed.")
 
 
 def _turned_away(sql: str) -> Result | None:
-    word = _FIRST_WORD.findall(sql[:MAX_QUERY_LENGTH])[0].upper()
     if len(sql) > MAX_QUERY_LENGTH:
         return Result("too_large", error=f"The query is longer than {MAX_QUERY_LENGTH:,} characters.")
+    word = found[1].upper() if (found := _FIRST_WORD.match(sql)) else ""
     if word in ("SELECT", "WITH", "VALUES"):
         return None
     if _NOT_QUERIES.fullmatch(word):
@@ -60,17 +60,16 @@ def _turned_away(sql: str) -> Result | None:
 
 # %% ../../nbs/api/sql/sandbox.ipynb #7074007a
 MAX_QUERY_LENGTH, MAX_RESULT_BYTES, MAX_WORK_BYTES = 100_000, 64 << 20, 512 << 20
-_STRIDE = 400
 
 
 class _Watch:
-    def __init__(self, seconds: float, steps: float):
-        self.seconds, self.steps, self.start = seconds, steps, monotonic()
+    def __init__(self, seconds: float, steps: float, stride: int):
+        self.seconds, self.steps, self.stride, self.start = seconds, steps, stride, monotonic()
         self.next_look, self.memory, self.draws = self.start + min(seconds, 0.02), 0, 0
         self.stopped: Result | None = None
 
     def __call__(self) -> bool:
-        self.steps -= _STRIDE
+        self.steps -= self.stride
         if self.steps < 0:
             self.stopped = Result("timeout", error="The query takes too many steps.")
         elif (now := monotonic()) >= self.next_look:
@@ -124,7 +123,7 @@ class Sandbox:
 
     def __init__(self, connection: sqlite3.Connection, name: str = ":memory:"):
         self.connection, self.name = connection, name
-        self._watch = watch = [_Watch(0, 0)]
+        self._watch = watch = [_Watch(0, 0, 0)]
         connection.text_factory = methodcaller("decode", "utf-8", "backslashreplace")
         connection.executescript("PRAGMA temp_store = MEMORY; PRAGMA query_only = ON")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
@@ -143,13 +142,15 @@ def _draw(watch: _Watch) -> int:
 
 
 def _run(sandbox: Sandbox, sql: str, parameters: Sequence, steps: float) -> Result:
-    limits, connection = settings(), sandbox.connection
-    sandbox._watch[0] = watch = _Watch(limits.query_timeout, steps)
-    connection.set_progress_handler(watch, _STRIDE)
+    limits, connection, lower = settings(), sandbox.connection, sql.lower()
+    stride = 8 if "blob" in lower or "printf" in lower or "format" in lower else 400  # one call of these can be slow
+    sandbox._watch[0] = watch = _Watch(limits.query_timeout, steps, stride)
+    connection.set_progress_handler(watch, stride)
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(limits.max_value_bytes, 2**31 - 1))
     cursor = connection.cursor()
     try:
-        return _fetch(cursor.execute(sql.rstrip("; \t\r\n"), parameters), limits.max_rows)
+        result = _fetch(cursor.execute(sql.rstrip("; \t\r\n"), parameters), limits.max_rows)
+        return result if (now := monotonic()) <= watch.start + watch.seconds else _look(watch, now) or result
     except (sqlite3.Error, UnicodeError, MemoryError) as error:
         return watch.stopped or _failure(error, sandbox.name)
     finally:

@@ -25,7 +25,7 @@ from .plan import Link, TablePlan, joined, plan_table
 from .sandbox import Result, Sandbox, is_trivial
 from .schema import Table, read_schema
 from .strict import Runner, agrees, rank
-from .text import clauses, quote, tokens, unquote
+from .text import clauses, quote, reads_clock, tokens, unquote
 
 # %% ../../nbs/api/sql/witness.ipynb #2140a041
 @dataclass(frozen=True)
@@ -87,8 +87,10 @@ def _settle(select: exp.Expr, high: bool) -> None:
 # %% ../../nbs/api/sql/witness.ipynb #c3c38a72
 def _readings(gold: str) -> list[str]:
     "Gold with its arbitrary choices settled in two ways, if it makes any."
-    tree, readings = parse(gold), []
-    for high in (False, True) if tree and tree.find(exp.Group, exp.Limit) else ():
+    if not (tree := parse(gold)) or not tree.find(exp.Group, exp.Limit):
+        return []
+    readings = []
+    for high in False, True:
         settled = tree.copy()
         for select in list(settled.find_all(exp.Select, exp.SetOperation)):
             _settle(select, high)
@@ -109,7 +111,8 @@ def _fair(gold: str, result: Result, readings: list[str], run: Runner, connectio
     others = [run(reading) for reading in readings]
     connection.execute("PRAGMA reverse_unordered_selects = ON")
     others.append(run(gold))
-    return all(other.status != "ok" or same_rows(*snapped(other.rows, result.rows)) for other in others)
+    pairs = (snapped(other.rows, result.rows) for other in others if other.status == "ok")
+    return all(same_rows(theirs, ours) for theirs, ours in pairs)
 
 # %% ../../nbs/api/sql/witness.ipynb #fb1626fd
 def _exposes(pred: str, got: Result, gold: str, wanted: Result, run: Runner) -> bool:
@@ -144,10 +147,10 @@ class Suite:
     hints: Hints
     links: list[Link]
     tables: dict[str, Table]
-    images: dict[Recipe, bytes]
+    kept: dict[Recipe, tuple[bytes, Result]]  # each database, and what gold returns on it
 
 
-def _choose(gold: str, db: Database, plans: list[TablePlan], hints: Hints) -> dict[Recipe, bytes]:
+def _choose(gold: str, db: Database, plans: list[TablePlan], hints: Hints) -> dict[Recipe, tuple[bytes, Result]]:
     misses, readings, kept, telling = near_misses(gold), _readings(gold), {}, 0
     for recipe in _recipes(gold, hints):
         if telling >= KEEP and not misses:
@@ -162,7 +165,7 @@ def _choose(gold: str, db: Database, plans: list[TablePlan], hints: Hints) -> di
             left = [m for m in misses if m not in results or not _exposes(m, results[m], gold, wanted, run)]
             tells = telling < KEEP and wanted.status == "ok" and not is_trivial(wanted)
             if (tells or left != misses) and _fair(gold, wanted, readings, run, connection):
-                kept[recipe], misses, telling = image, left, telling + tells
+                kept[recipe], misses, telling = (image, wanted), left, telling + tells
     return kept
 
 # %% ../../nbs/api/sql/witness.ipynb #2578e03e
@@ -181,25 +184,32 @@ def witnesses(gold: str, db_path: DbPath, extra: tuple[Link, ...] = ()) -> Suite
     hints = read_hints(gold, read_schema(db))
     links = [*joined(db, hints.joins), *extra]
     tables = _needed(gold, db, links, {})
-    images = _choose(gold, db, _plans(db, tables, links, hints), hints) if tables else {}
-    return _memo.put((gold, db, extra), Suite(hints, links, tables, images), 8000 + sum(map(len, images.values())))
+    kept = _choose(gold, db, _plans(db, tables, links, hints), hints) if tables and not reads_clock(gold) else {}
+    size = 8000 + sum(len(image) + weight(result) for image, result in kept.values())
+    return _memo.put((gold, db, extra), Suite(hints, links, tables, kept), size)
 
 # %% ../../nbs/api/sql/witness.ipynb #95746ed6
 def _check(pred: str, gold: str, db: Database, suite: Suite) -> Witness | None:
-    tables, images = _needed(pred, db, suite.links, dict(suite.tables)), list[bytes | None](suite.images.values())
-    if len(tables) > len(suite.tables):
-        plans = _plans(db, tables, suite.links, suite.hints)
-        images = [generate(db, plans, suite.hints, *recipe) for recipe in suite.images]
-    for image in sorted(filter(None, images), key=len):
+    tables = _needed(pred, db, suite.links, dict(suite.tables))
+    plans = _plans(db, tables, suite.links, suite.hints) if suite.kept and len(tables) > len(suite.tables) else []
+    for recipe, (own, wanted) in sorted(suite.kept.items(), key=lambda item: item[0][1]):
+        if (image := generate(db, plans, suite.hints, *recipe) if plans else own) is None:
+            continue
         with _opened(image) as (run, _):
             if (got := run(pred)).status == "timeout":
                 break
-            if (wanted := run(gold)).status == "ok" and _exposes(pred, got, gold, wanted, run):
+            if _exposes(pred, got, gold, wanted, run):
                 return Witness(image, tuple(t.name for t in tables.values() if t.kind != "view"), got, wanted)
     return None
 
-# %% ../../nbs/api/sql/witness.ipynb #c1bcad2e
+# %% ../../nbs/api/sql/witness.ipynb #9bf716fc
+def _spelling(sql: str) -> list[str]:
+    return [word if word[0] in "'\"" else word.lower() for word in tokens(sql) if word != ";"]
+
+
 def _find(pred: str, gold: str, db: Database) -> Witness | None:
+    if _spelling(pred) == _spelling(gold):
+        return None
     suite = witnesses(gold, db)
     if witness := _check(pred, gold, db, suite):
         links = joined(db, read_hints(pred, read_schema(db)).joins, suite.links)
@@ -207,7 +217,7 @@ def _find(pred: str, gold: str, db: Database) -> Witness | None:
             return _check(pred, gold, db, witnesses(gold, db, extra))
     return witness
 
-
+# %% ../../nbs/api/sql/witness.ipynb #49f656a1
 def find_witness(pred: str, gold: str, db_path: DbPath) -> Witness | None:
     "A small database on which `pred` is not a right answer to `gold`, if gold's witnesses include one."
     db = database(db_path)
