@@ -8,10 +8,10 @@ __all__ = ['execution', 'runs', 'not_a_query', 'schema_linking', 'table_recall',
            'lifted', 'FAILED']
 
 # %% ../nbs/api/rewards.ipynb #75d87a72
-from .core.scores import FAILED, lifted, ranged, scaled, solved  # noqa: F401
-from .tasks.text2sql.format_rewards import soft_format, strict_format, tag_count  # noqa: F401
-from .tasks.text2sql.judge import judge  # noqa: F401
-from sqlrl_lab.tasks.text2sql.partial_rewards import (  # noqa: F401
+from .core.scores import FAILED, lifted, ranged, scaled, solved
+from .tasks.text2sql.format_rewards import soft_format, strict_format, tag_count
+from .tasks.text2sql.judge import judge
+from sqlrl_lab.tasks.text2sql.partial_rewards import (
     column_recall,
     execution,
     ngrams,
@@ -20,7 +20,7 @@ from sqlrl_lab.tasks.text2sql.partial_rewards import (  # noqa: F401
     schema_linking,
     table_recall,
 )
-from .tasks.text2sql.presets import bounded, plain, reasoning_sql  # noqa: F401
+from .tasks.text2sql.presets import bounded, plain, reasoning_sql
 
 # %% ../nbs/api/rewards.ipynb #2ece10a5
 _all_ = [

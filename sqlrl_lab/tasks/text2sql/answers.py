@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import sqlglot
-from .replies import extract_sql
 
 from ...core.display import code, table, text, to_html
 from ...core.errors import unknown
 from ...sql.analysis import parse
 from ...sql.execute import run
+from .replies import extract_sql
 
 # %% ../../../nbs/api/tasks/text2sql/answers.ipynb #aef5b770
 def checked_dialect(name: str) -> str:

@@ -11,11 +11,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from .problems import Problem, gold_key
-from .schema_text import Catalog
-
 from ...core.display import table, text, to_html
 from ...sql.verify import gold_facts
+from .problems import Problem, gold_key
+from .schema_text import Catalog
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['SPELLINGS', 'EMPTY', 'NO_VALUE', 'ColumnReader']
 
-# %% ../../../nbs/api/tasks/text2sql/cells.ipynb #71f5062c
+# %% ../../../nbs/api/tasks/text2sql/cells.ipynb #ce54b2bc
+import logging
 import re
+import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -16,21 +19,29 @@ from ...core.errors import DataError
 
 # %% ../../../nbs/api/tasks/text2sql/cells.ipynb #ae97f1a5
 def _number_pattern(point: str, groups: str) -> re.Pattern[str]:
-    whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{groups}' \xa0\u202f\u2019]\d{{3}}){{1,5}}|(?=[{point}]\d)"
-    return re.compile(rf"([-\u2212]?)[$€£]? ?({whole})(?:[{point}](\d+))?([eE][-+]?\d{{1,2}})?(?:[ \xa0]?[€£])?", re.A)
+    whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{groups}' \u2019]\d{{3}}){{1,5}}|(?=[{point}]\d)"
+    return re.compile(rf"(-?)({whole})(?:[{point}](\d+))?([eE][-+]\d{{1,3}})?", re.A)
+
+
+def _bare(cell: str) -> str:
+    "`cell` without a currency sign, and with an accountant's minus in front."
+    cell = re.sub(r" ?[$€£¥] ?", "", unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
+    return re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell)
 
 
 def _number(pattern: re.Pattern[str], cell: str) -> int | float | None:
-    if not (found := pattern.fullmatch(cell)) or (found[4] and not found[3] and found[4][1].isdigit()):
-        return None
+    if not (found := pattern.fullmatch(cell) or pattern.fullmatch(_bare(cell))):
+        return float(cell) if cell in ("inf", "-inf") else None
     sign, whole, fraction, power = found.groups("")
-    digits = "-" * len(sign) + (whole if whole.isdigit() else re.sub(r"\D", "", whole))
+    digits = sign + (whole if whole.isdigit() else re.sub(r"\D", "", whole))
     return float(f"{digits}.{fraction}{power}") if fraction or power else int(digits)
 
-# %% ../../../nbs/api/tasks/text2sql/cells.ipynb #87fd63fd
+# %% ../../../nbs/api/tasks/text2sql/cells.ipynb #cd65548b
+_DATE = re.compile(r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})(?:[ T](\d\d?):(\d\d)(?::(\d\d))?(?: ?([AP]M))?)?")
+
+
 def _date(order: str, cell: str) -> str | None:
-    found = re.fullmatch(r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})(?:[ T](\d\d?):(\d\d)(?::(\d\d))?(?: ?([AP]M))?)?", cell)
-    if not found or len((parts := dict(zip(order, found.group(1, 3, 4))))["y"]) != 4:
+    if not (found := _DATE.fullmatch(cell)) or len((parts := dict(zip(order, found.group(1, 3, 4))))["y"]) != 4:
         return None
     hour, minute, second = (int(part or 0) for part in found.group(5, 6, 7))
     hour = hour % 12 + 12 * (found[8] == "PM") if found[8] else hour
@@ -38,24 +49,43 @@ def _date(order: str, cell: str) -> str | None:
         moment = datetime(int(parts["y"]), int(parts["m"]), int(parts["d"]), hour, minute, second)
     except ValueError:
         return None
-    return (
-        cell
-        if order == "ymd" and cell[4:8:3] == "--" and len(cell) >= 10
-        else str(moment if found[5] else moment.date())
-    )
+    iso = str(moment if found[5] else moment.date())
+    return cell if iso.startswith(cell.replace("T", " ")) and len(cell) >= 10 else iso
 
 
+def _named_month(cell: str) -> str | None:
+    for form in ("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y") if cell[-4:].isdigit() else ():
+        with suppress(ValueError):
+            return str(datetime.strptime(cell, form).date())
+    return None
+
+# %% ../../../nbs/api/tasks/text2sql/cells.ipynb #efaeb90c
 SPELLINGS: dict[str, Callable[[str], int | float | str | None]] = {
     'decimal="."': partial(_number, _number_pattern(".", ",")),
     'decimal=","': partial(_number, _number_pattern(",", ".")),
     "year first": partial(_date, "ymd"),
     "dayfirst=True": partial(_date, "dmy"),
     "dayfirst=False": partial(_date, "mdy"),
+    "named month": _named_month,
 }
 
 # %% ../../../nbs/api/tasks/text2sql/cells.ipynb #7d4ca6a1
 EMPTY = {"", "NULL", "\\N"}
-NO_VALUE = EMPTY | {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "None", "-"}
+NO_VALUE = EMPTY | {
+    "NA",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "NaN",
+    "nan",
+    "null",
+    "None",
+    "-",
+    "#DIV/0!",
+    "#VALUE!",
+    "#NUM!",
+    "#REF!",
+}
 
 
 @dataclass
@@ -65,8 +95,14 @@ class ColumnReader:
     spellings: list[str] = field(default_factory=lambda: list(SPELLINGS))
     kinds: set[tuple[str, type]] = field(default_factory=set)  # what each spelling has read
     doubt: tuple[int, str] | None = None  # the first cell that two spellings read differently, and its line
+    numbers: int = 0  # how many more cells look like numbers than do not
+    stray: tuple[int, str] | None = None  # the first that does not
 
     def see(self, line: int, cell: str) -> None:
+        if cell not in NO_VALUE:
+            numeric = cell[-1].isdigit() and cell.strip("0123456789.,+-") == ""
+            self.numbers += 1 if numeric else -1
+            self.stray = self.stray or (None if numeric else (line, cell))
         if self.spellings and cell not in NO_VALUE:
             values = {name: value for name in self.spellings if (value := SPELLINGS[name](cell)) is not None}
             self.spellings = list(values)
@@ -82,6 +118,8 @@ class ColumnReader:
             line, cell = self.doubt
             readings = " or ".join(f"{name} for {SPELLINGS[name](cell)}" for name in self.spellings)
             raise DataError(f"{where}, line {line}: {cell!r} can be read in two ways. Pass {readings}.")
+        if self.numbers > 0 and self.stray and not self.spellings:
+            logging.getLogger(__name__).warning("%s is text, not numbers, since line %d holds %r.", where, *self.stray)
         kinds = {kind for name, kind in self.kinds if name in self.spellings[:1]}
         return "REAL" if float in kinds else "INTEGER" if int in kinds else "TEXT"
 

@@ -5,19 +5,22 @@
 # %% auto #0
 __all__ = ['content_digest', 'saved_settings', 'restored_prompt']
 
-# %% ../../../nbs/api/tasks/text2sql/identity.ipynb #48d52be1
+# %% ../../../nbs/api/tasks/text2sql/identity.ipynb #7e98c438
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from .prompts import Prompt
-from .schema_text import Catalog
-
 from ...core.digests import digest
+from ...core.files import write_json
+from ...core.settings import settings
 from ...sql.execute import Database, database
 from ...sql.schema import read_schema
+from .grading import LARGE_BYTES
+from .prompts import Prompt
+from .schema_text import Catalog
 
 # %% ../../../nbs/api/tasks/text2sql/identity.ipynb #a7a86d2b
 @lru_cache(maxsize=1024)
@@ -31,7 +34,14 @@ def _content_digest(db: Database) -> str:
 
 
 def content_digest(path: Path) -> str:
-    return _content_digest(database(path))
+    "The digest of a large file is kept on disk, so that resuming a run does not read it again."
+    db = database(path)
+    if Path(db.path).stat().st_size < LARGE_BYTES:
+        return _content_digest(db)
+    note = settings().cache_dir / "digests" / f"{digest(db)}.json"
+    if not note.exists():
+        write_json(note, _content_digest(db))
+    return json.loads(note.read_bytes())
 
 # %% ../../../nbs/api/tasks/text2sql/identity.ipynb #2e277f67
 def _tables_digest(catalogs: Iterable[Catalog]) -> str:

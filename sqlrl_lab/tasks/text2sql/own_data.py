@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .tables import database_of
-
 from ...core.errors import DataError
 from ...sql.schema import read_schema
 from .problems import Splits
 from .schema_text import Catalog
+from .tables import database_of
 
 # %% ../../../nbs/api/tasks/text2sql/own_data.ipynb #1fa69bf0
 def own_catalog(source: Path, questions: Any, decimal: str | None = None, dayfirst: bool | None = None) -> Catalog:

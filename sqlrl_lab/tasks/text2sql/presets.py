@@ -9,6 +9,7 @@ __all__ = ['plain', 'reasoning_sql', 'bounded']
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.scores import Outcome, Reward, lifted, ranged, reward_name, scaled
 from .format_rewards import soft_format, strict_format, tag_count
 from sqlrl_lab.tasks.text2sql.partial_rewards import (
     column_recall,
@@ -19,8 +20,6 @@ from sqlrl_lab.tasks.text2sql.partial_rewards import (
     schema_linking,
     table_recall,
 )
-
-from ...core.scores import Outcome, Reward, lifted, ranged, reward_name, scaled
 
 # %% ../../../nbs/api/tasks/text2sql/presets.ipynb #48b59612
 def plain() -> tuple[Reward, ...]:

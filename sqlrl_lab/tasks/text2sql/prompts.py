@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
-from .problems import Problem
-from .schema_text import Catalog, Detail, by_relevance, table_texts
 
 from ...core.config import Config
 from ...core.episodes import Conversation
 from ...core.errors import unknown
+from .problems import Problem
+from .schema_text import Catalog, Detail, by_relevance, table_texts
 
 # %% ../../../nbs/api/tasks/text2sql/prompts.ipynb #7e4df290
 PLACEHOLDERS = ("instruction", "schema", "evidence", "question")

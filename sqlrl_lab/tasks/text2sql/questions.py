@@ -72,7 +72,7 @@ def _csv_rows(path: Path, columns: Mapping[str, str]) -> Rows:
     rows: Rows = [(f"{path}, line {line}", dict(zip(header, cells))) for line, cells in lines]
     for name in set(header) - set(fields):
         cells = [row[name].strip() for _, row in rows]
-        numbers = all(re.fullmatch(r"|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?", cell) for cell in cells)
+        numbers = all(re.fullmatch(r"|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+][0-9]+)?", cell) for cell in cells)
         for (_, row), cell in zip(rows, cells):
             row[name] = json.loads(cell) if numbers and cell else cell or None
     return rows

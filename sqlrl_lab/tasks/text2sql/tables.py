@@ -28,10 +28,13 @@ Contents = tuple[Sequence[str], Sequence[str], Iterable[Sequence[object]]]  # na
 
 def _csv_contents(path: Path, preferred: list[str]) -> Contents:
     header, rows, delimiter = read_csv(path)
-    readers = [ColumnReader() for _ in header]
+    readers, label = [ColumnReader() for _ in header], ""
     for line, cells in rows:
         for reader, cell in zip(readers, cells):
             reader.see(line, cell.strip())
+        label = next(filter(str.strip, cells)).strip(" :").lower()
+    if label in ("total", "totals", "grand total"):
+        raise DataError(f"{path}, line {line}: a row of totals would count everything twice. Delete it.")
     types = []
     for name, reader in zip(header, readers):
         usual = ['decimal="."'] if delimiter != ";" and reader.doubt and "," not in reader.doubt[1] else []

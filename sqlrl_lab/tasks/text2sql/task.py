@@ -12,16 +12,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from .own_data import own_catalog, own_db_id
-from .questions import completed, read_questions
-
 from ...core.digests import digest
 from ...core.episodes import Conversation
 from ...core.errors import ConfigError, DataError, unknown
 from ...core.scores import Outcome
 from ...core.task import Task
 from ...sql.analysis import linked
-from ...sql.execute import Database, database, run
+from ...sql.execute import Database, database
 from ...sql.hardness import hardness
 from ...sql.schema import read_schema
 from . import benchmarks, download, identity, predictions, presets
@@ -29,9 +26,11 @@ from .answers import Answer, answer_of, checked_dialect
 from .audit import Audit, audit
 from .demo_database import demo_database
 from .demo_questions import demo_questions
-from .grading import grade_reply, mark
+from .grading import gold_error, grade_reply, mark
+from .own_data import own_catalog, own_db_id
 from .problems import SPLITS, Problem, carve, matching
 from .prompts import CountTokens, Prompt, Rendered, estimate_tokens, render
+from .questions import completed, read_questions
 from .replies import tagged_reply
 from .schema_text import Catalog
 
@@ -177,7 +176,8 @@ class Text2SQL(Task):
 
     def fitted(self, count_tokens: CountTokens | None, trained_with: Mapping[str, Any]) -> Self:
         task = _changed(self, _count=count_tokens or estimate_tokens)
-        _use_prompt(task, self._chosen or identity.restored_prompt(trained_with, self.databases.values()) or Prompt())
+        saved = identity.restored_prompt(trained_with, self.databases.values()) or Prompt()
+        _use_prompt(task, self._chosen or saved.replace(notes=self.notes or saved.notes))
         return task
 
     def facets(self, problem: Problem) -> dict[str, str]:
@@ -271,7 +271,7 @@ def _for_training(task: Text2SQL, problem: Problem) -> Problem:
 def _why_not(task: Text2SQL, problem: Problem) -> str:
     key = problem.gold, database(task.db_path(problem))
     if key not in task._gold_errors:
-        task._gold_errors[key] = run(*key).error
+        task._gold_errors[key] = gold_error(*key)
     if task._gold_errors[key]:
         return f"The gold fails: {task._gold_errors[key]}"
     if not (task.prompt.max_tokens or task.prompt.max_schema_chars):

@@ -71,7 +71,7 @@ def _layout(path: Path, is_header: Callable[[list[str]], bool] | None) -> tuple[
         for above, cells in enumerate(rows):
             if is_header and is_header(cells):
                 return delimiter, above
-        headers = [n for n, cells in enumerate(rows) if len(cells) >= usual and 2 * _width(cells) > max(usual, 2)]
+        headers = [n for n, cells in enumerate(rows) if 2 * _width(cells[1:]) >= max(usual - 1, 1)]
         if usual > 1 and headers:
             found.append((count, -headers[0], delimiter))
     _, above, delimiter = max(found, key=lambda layout: layout[:2], default=(0, 0, ","))
