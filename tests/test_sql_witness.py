@@ -124,6 +124,33 @@ def test_right_answers_are_spared_whatever_the_seed(db, pred, gold):
         assert verify(pred, f"{gold} -- {seed}", db, "witness").match
 
 
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "VALUES (1) UNION SELECT id FROM emp",
+        "SELECT id FROM emp UNION VALUES (1) INTERSECT SELECT 1",
+        "SELECT count() FROM emp WHERE pay > 0x10 AND pay < 1e999 AND pay != 99999999999999999999 AND x'00' != ''",
+        "SELECT max(pay, id), min(1, 2), iif(pay IS NULL, 1, 0) FROM emp WHERE (id, pay) > (1, -2.5) LIMIT -1",
+        "SELECT e.id FROM (emp e JOIN dept d ON e.dept = d.id) WHERE budget IS NOT 5 AND pay NOT BETWEEN 1 AND '3'",
+        "SELECT * FROM sale NATURAL JOIN country WHERE name GLOB 'F*' OR name LIKE '!%_' ESCAPE '!' OR total > 3",
+        "WITH RECURSIVE up(id) AS (SELECT 14 UNION ALL SELECT boss FROM emp JOIN up USING (id)) SELECT * FROM up",
+        "WITH d AS (SELECT id FROM dept) SELECT rowid FROM main.emp WHERE dept IN d AND pay NOT IN ()",
+        "SELECT rank() OVER (ORDER BY pay DESC) r, count(*) FILTER (WHERE pay > 5) OVER () FROM emp ORDER BY r",
+        "SELECT dept, group_concat(id), * FROM emp GROUP BY dept HAVING count(*) < 1e9 ORDER BY 1 LIMIT 1 + 1",
+        "SELECT value FROM emp, json_each(json_array(pay)) WHERE value > 5 AND json_array(emp.id) ->> 0 = 11",
+        "SELECT name FROM sqlite_master WHERE name = 'emp'",
+        "SELECT CASE code WHEN 'FR' THEN 1 END FROM sale WHERE day > 2020 AND day < '9999-99-99' AND n LIKE 2",
+        "SELECT a AS a FROM unused WHERE b = c AND c = a AND a = TRUE AND b > '' AND c IS NULL",
+        "SELECT land FROM named GROUP BY land HAVING sum(amount) > 3 AND land IN (SELECT land FROM named LIMIT 1)",
+        "SELECT id FROM emp WHERE " + " OR ".join(f"pay = {n}" for n in range(150)),
+        "SELECT " + " + ".join(["pay"] * 600) + " FROM emp GROUP BY id",
+    ],
+    ids=lambda gold: gold[:40],
+)
+def test_unusual_golds_accept_themselves_rewritten(db, gold):
+    assert verify(f"SELECT * FROM ({gold})", gold, db, "witness").match
+
+
 def test_gold_respelt_builds_nothing(db, monkeypatch):
     monkeypatch.delattr("sqlrl_lab.sql.witness.generate")
     assert verify("select ID\nfrom emp where pay>77;", "SELECT id FROM emp WHERE pay > 77", db, "witness").match

@@ -53,6 +53,8 @@ def _draw(plan: TablePlan, name: str, size: int, rng: Random) -> list[Row]:
         pool += [{column: row[column] for column in company} for row in others]
         return rng.sample(pool + [{}] * (size - len(pool)), size)
     others = rng.choices(plan.facts.rows, k=rng.choice((2, 3, size + 2)))
+    if size <= 3 and not plants and rng.random() < 0.2:  # every row is then at the average
+        return [{column: others[0][column] for column in company}] * size
     pool = [{column: row[column] for column in company} for row in others]
     pool.append({name: rng.choice(plan.facts.values[name])} if len(company) == 1 else pool[0])
     share = rng.choice((0.4, 0.6, 0.8)) if plants else 0

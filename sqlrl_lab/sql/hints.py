@@ -130,6 +130,7 @@ def _note_pair(hints: Hints, node: exp.Expr, left: exp.Expr, right: exp.Expr, sc
         hints.joins += [(ours[0], theirs[0])] if len(ours) == len(theirs) == 1 and ours != theirs else []
     else:
         hints.ranked += ours + theirs
+        hints.repeated += [place for place in ours if place in theirs]
 
 # %% ../../nbs/api/sql/hints.ipynb #515ff08f
 def _note_select(hints: Hints, select: exp.Select, schema: Schema) -> None:
@@ -139,6 +140,10 @@ def _note_select(hints: Hints, select: exp.Select, schema: Schema) -> None:
         hints.grouped += keys
         hints.repeated += keys * (len(read) == 1)
         hints.fanned += _places(select, schema)
+    summarises = select.args.get("order") or any(item.find(exp.AggFunc) for item in select.expressions)
+    if summarises and len(read) == 1 and (where := select.args.get("where")):
+        tests = [test for test in where.find_all(exp.EQ) if test.parent_select is select]
+        hints.repeated += [place for test in tests for place in _places(test.this, schema)]
     for join in select.args.get("joins") or ():
         hints.absences |= bool(join.side)
         tables = [table for source in read if isinstance(source, exp.Table) and (table := schema.table(source.name))]

@@ -127,7 +127,8 @@ def _real_rows(db: Database, table: str, condition: str, parameters: Sequence = 
     names = list(_facts(db, table).values)
     rows = f"(SELECT * FROM {quote(table)} LIMIT {scan})" if scan else quote(table)
     sql = f"SELECT {', '.join(map(quote, names))} FROM {rows} WHERE {condition} LIMIT {3 if scan else 1}"
-    return [{n: v for n, v in zip(names, row) if v is not None} for row in run_afresh(sql, db, parameters).rows]
+    found = run_afresh(sql, db, parameters, steps=10_000_000)
+    return [{name: value for name, value in zip(names, row) if value is not None} for row in found.rows]
 
 
 def _part(row: Row, names: Iterable[str]) -> Row:

@@ -25,10 +25,7 @@ from ..core import display
 from ..core.digests import digest
 from ..core.errors import ConfigError, unknown
 
-# %% ../../nbs/api/sql/verify.ipynb #01a5616f
-RULES = ("strict", "witness", "spider", "bird")
-
-
+# %% ../../nbs/api/sql/verify.ipynb #1e62db4a
 @dataclass(frozen=True, repr=False)
 class Verdict:
     "`pred` and `gold` are the results on the real database. `witness` is set if only a generated one told them apart."
@@ -98,7 +95,10 @@ def _blocks(verdict: Verdict) -> list[display.Block]:
         blocks += _side_by_side(witness.pred, witness.gold, " on the witness")
     return blocks
 
-# %% ../../nbs/api/sql/verify.ipynb #bb60b9b2
+# %% ../../nbs/api/sql/verify.ipynb #01a5616f
+RULES = ("strict", "witness", "spider", "bird")
+
+
 def verify(pred: str, gold: str, db_path: DbPath, rule: str = "strict") -> Verdict:
     "Run both queries on the SQLite file at `db_path`, and compare them under `rule`: strict, witness, spider or bird."
     if rule not in RULES:

@@ -79,7 +79,8 @@ INSERT INTO sale SELECT i, 1 + i * 7919 % 500000, 2 * (i * 31 % 4999), printf('%
 
 def large(data):
     "A generated database of 1 GB: its schema, example values, a gold's facts, and a lucky query."
-    gold = "SELECT count(*) FROM sale JOIN customer c ON c.id = customer_id WHERE total > 9001 AND name = 'Customer 400000'"
+    gold = "SELECT count(*) FROM sale JOIN customer c ON c.id = customer_id"
+    gold += " WHERE total > 9001 AND name = 'Customer 400000'"
     with tempfile.TemporaryDirectory() as folder:
         path, process = Path(folder) / "large.sqlite", psutil.Process()
         with closing(sqlite3.connect(path)) as connection:

@@ -264,7 +264,7 @@ def share(part, whole):
 
 
 def mistakes(golds, edits, show):
-    counts = defaultdict(Counter)
+    counts, found = defaultdict(Counter), 0
     for gold, path in golds:
         for kind, pred in variants(gold, path, edits):
             verdict = verify(pred, gold, path, "witness")
@@ -274,11 +274,12 @@ def mistakes(golds, edits, show):
                 if show and outcome == "missed":
                     print(f"{kind}, {path.stem}\n  {gold}\n  {pred}")
             counts[kind][outcome] += 1
+            found += verdict.lucky and differs(gold, pred, path)
     for kind, n in [*sorted(counts.items()), ("ALL", sum(counts.values(), Counter()))]:
         caught = share(n["caught"], n["caught"] + n["missed"])
-        print(
-            f"  {kind:26} made {n.total():5}  lucky {n.total() - n['not lucky']:4}  equivalent {n['equivalent']:3}  caught {caught}"
-        )
+        lucky = n.total() - n["not lucky"]
+        print(f"  {kind:26} made {n.total():5}  lucky {lucky:4}  equivalent {n['equivalent']:3}  caught {caught}")
+    print(f"  the fuzzer also finds {share(found, n['caught'])} of those caught")
 
 
 def rejections(title, triples, show):
@@ -289,9 +290,7 @@ def rejections(title, triples, show):
         trivial += verdict.lucky and gold_facts(gold, path).trivial
         if show and verdict.lucky:
             print(f"{path.stem}\n  {gold}\n  {pred}")
-    print(
-        f"{title} that pass strict: rejected {share(rejected, passed)}, {trivial} of them where gold's result is trivial"
-    )
+    print(f"{title} that pass strict: rejected {share(rejected, passed)}, {trivial} with a trivial gold result")
 
 
 def main():
