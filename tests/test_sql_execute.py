@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import platform
 import signal
 import sqlite3
 import threading
@@ -85,6 +86,15 @@ def test_each_limit_stops_an_endless_query(db, limits, monkeypatch):
     limits(query_timeout=0.05)
     assert run(f"{COUNT} SELECT max(n) FROM r", db).status == "timeout"
     assert run("SELECT count(*) FROM pet", db).rows == [(2,)]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators keep memory in other ways.")
+def test_the_memory_of_a_stopped_sort_is_given_back(db, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_WORK_BYTES", 64 << 20)
+    before = psutil.Process().memory_info().rss
+    for i in range(3):
+        assert run(f"{COUNT} SELECT hex(zeroblob(100)), n + {i} FROM r ORDER BY 2", db).status == "too_large"
+    assert psutil.Process().memory_info().rss - before < 16 << 20
 
 
 def test_ctrl_c_is_not_a_verdict(db, limits):

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Status', 'MAX_QUERY_LENGTH', 'MAX_RESULT_BYTES', 'MAX_WORK_BYTES', 'Result', 'is_trivial', 'Sandbox']
 
-# %% ../../nbs/api/sql/sandbox.ipynb #bc9e77c5
+# %% ../../nbs/api/sql/sandbox.ipynb #21af4aac
+import ctypes
 import marshal
 import re
 import sqlite3
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
@@ -65,7 +67,7 @@ MAX_QUERY_LENGTH, MAX_RESULT_BYTES, MAX_WORK_BYTES = 100_000, 64 << 20, 512 << 2
 class _Watch:
     def __init__(self, seconds: float, steps: float, stride: int):
         self.seconds, self.steps, self.stride, self.start = seconds, steps, stride, monotonic()
-        self.next_look, self.memory, self.draws = self.start + min(seconds, 0.02), 0, 0
+        self.next_look, self.memory, self.grown, self.draws = self.start + min(seconds, 0.02), 0, 0, 0
         self.stopped: Result | None = None
 
     def __call__(self) -> bool:
@@ -82,11 +84,17 @@ def _look(watch: _Watch, now: float) -> Result | None:
 
     memory = psutil.Process().memory_info().rss
     watch.memory = watch.memory or memory
+    watch.grown = max(watch.grown, memory - watch.memory)
     if now > watch.start + watch.seconds:
         return Result("timeout", error=f"The query ran for more than {watch.seconds:g} seconds.")
-    if memory - watch.memory > MAX_WORK_BYTES:
+    if watch.grown > MAX_WORK_BYTES:
         return Result("too_large", error=f"The query needs more than {MAX_WORK_BYTES >> 20} MB to work in.")
     return None
+
+# %% ../../nbs/api/sql/sandbox.ipynb #4825cf63
+def _give_back_memory() -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 # %% ../../nbs/api/sql/sandbox.ipynb #38baa103
 def _fetch(cursor: sqlite3.Cursor, max_rows: int) -> Result:
@@ -155,3 +163,5 @@ def _run(sandbox: Sandbox, sql: str, parameters: Sequence, steps: float) -> Resu
         return watch.stopped or _failure(error, sandbox.name)
     finally:
         cursor.close()
+        if watch.grown > 8 << 20:
+            _give_back_memory()
