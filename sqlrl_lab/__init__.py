@@ -24,6 +24,7 @@ _HOMES = {
     "models.endpoint": ["Endpoint"],
     "training.sft": ["SFT"],
     "training.grpo": ["GRPO"],
+    "training.ppo": ["PPO"],
     "recipes.catalog": ["recipe"],
     "core.task": ["Task", "Feedback"],
     "core.scores": ["Outcome", "Score"],

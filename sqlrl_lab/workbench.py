@@ -11,14 +11,13 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .runs.arms import store_report
-
 from .core.checkpoints import is_run
 from .core.episodes import Actor
 from .core.errors import ConfigError, DataError, unknown
 from .core.files import atomic
 from .core.scores import Reward
 from .core.task import Task
+from .runs.arms import store_report
 from .runs.report import Report, build_report
 from .runs.run import Run
 from .tasks.text2sql.answers import Answer

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
 from .config import Config
 from .scores import Outcome, Score
 

@@ -149,8 +149,10 @@ def lifted(*rewards: Reward, margin: float = 0.1) -> tuple[Reward, ...]:
         highest_below = lifts[-1] + sum(r[tier - 1][1] for r in ranges)
         lifts.append(round(max(0.0, highest_below + margin - sum(r[tier][0] for r in ranges)), 9))
 
+    by_tier = tuple(lifts)
+
     def lift(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
-        return [lifts[outcome.tier] for outcome in outcomes]
+        return [by_tier[outcome.tier] for outcome in outcomes]
 
     return (*rewards, lift) if any(lifts) else rewards
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from .tree import Tree, sees
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from .tree import Tree, sees
 
 # %% ../../nbs/api/models/attention.ipynb #1a9b6f15
 # (layer, query [heads, nodes, dim], key, value [kv_heads, nodes, dim], scale) -> [nodes, heads, dim]

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from .attention import additive
 from .tree import shared_length
-from torch import Tensor
 
 # %% ../../nbs/api/models/cache.ipynb #dfaa6ebe
 SEATS, ROOM = 8, 24

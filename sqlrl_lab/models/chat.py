@@ -14,6 +14,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from ..core.episodes import Action, Conversation
+from .escapes import Escapes
 
 # %% ../../nbs/api/models/chat.ipynb #323d86a9
 def render(tokenizer: Any, messages: Conversation, options: Mapping[str, Any], system_role: bool = True) -> str:
@@ -52,6 +53,7 @@ class Chat:
         self.ends, self.system_role = end_tokens(tokenizer, model), has_system_role(tokenizer)
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
         self.encoder_decoder = model.config.is_encoder_decoder
+        self.escapes = Escapes(tokenizer) if self.encoder_decoder else None
         self.control = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.control_text = re.compile("|".join(map(re.escape, self.control)) or "(?!)")
 
@@ -77,6 +79,7 @@ class Chat:
 
     def spell(self, text: str, framed: bool = False) -> list[int]:
         "`text` in ordinary tokens; if `framed`, between whatever the tokenizer puts around a whole input."
+        text = self.escapes.escape(text) if self.escapes else text
         return self.tokenizer.encode(text, add_special_tokens=framed, split_special_tokens=True)
 
     def demonstration(self, prompt: Sequence[int], reply: str) -> Action:
@@ -88,13 +91,15 @@ class Chat:
         "The text of a reply, up to and including the first `stop` string."
         ids = ids[:-1] if ids and ids[-1] in self.ends else ids
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.escapes.unescape(text) if self.escapes else text
         return text[: min((text.index(s) + len(s) for s in stop if s in text), default=len(text))]
 
     def ended(self, ids: np.ndarray, stop: Sequence[str]) -> bool:
         "Did the last of `ids` end the reply?"
         if ids[-1] in self.ends or not stop:
             return ids[-1] in self.ends
-        tail = self.decode(ids[-max(len(s.encode()) for s in stop) - 1 :].tolist())
+        longest = max(len((self.escapes.escape(s) if self.escapes else s).encode()) for s in stop)
+        tail = self.decode(ids[-longest - 1 :].tolist())
         return any(s in tail for s in stop)
 
     def room(self, prompt: Sequence[int]) -> int:

@@ -8,13 +8,14 @@ __all__ = ['tree_sample']
 # %% ../../nbs/api/models/decode.ipynb #e0fe9a97
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
 from .attention import hidden_states
 from .cache import SEATS, Cache, block_width, seat
 from .draw import Replies
 from .tree import Tree, build_tree
 from .walk import walk
-from torch import Tensor
-from transformers import PreTrainedModel
 
 # %% ../../nbs/api/models/decode.ipynb #e72567f3
 def _prefill(model: PreTrainedModel, tree: Tree, ends: np.ndarray, budget: int) -> tuple[Cache, Tensor]:

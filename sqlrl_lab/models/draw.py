@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from .chat import Chat
-from .logprobs import log_softmax
 from torch import Tensor
 
 from ..core.episodes import Action, Sampling
 from ..core.errors import LabError
+from .chat import Chat
+from .logprobs import log_softmax
 
 # %% ../../nbs/api/models/draw.ipynb #e3ad10bd
 def lowest_kept(probs: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -32,7 +32,7 @@ def draw(logits: Tensor, row: Tensor, uniform: Tensor, sampling: Sampling) -> tu
     "The token, its log-probability and the entropy, each [samples]. `row` gives each sample's row of `logits`."
     logprobs = log_softmax(logits, sampling.temperature).clamp_(min=-1e4)
     probs = logprobs.exp()
-    entropy = -torch.linalg.vecdot(probs, logprobs)
+    entropy = -(probs * logprobs).sum(-1)
     if sampling.temperature == 0:
         tokens = logprobs.max(-1).indices[row]
     else:

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
-from .precision import compute_dtype
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .precision import compute_dtype
 
 # %% ../../nbs/api/models/layers.ipynb #bb5d2278
 @contextmanager

@@ -15,13 +15,14 @@ import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from pydantic import PositiveFloat, PositiveInt
-from .attention import enable_tree
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from ..core.config import Config
 from ..core.errors import ConfigError, DataError
+from .attention import enable_tree
+from .precision import pick_dtype
 
 # %% ../../nbs/api/models/loading.ipynb #a91f0f8b
 class LoRA(Config):
@@ -54,7 +55,7 @@ def _explained(name: str) -> Iterator[None]:
             raise
         if isinstance(error.__cause__, GatedRepoError):
             cause = "it is gated. Accept its terms on huggingface.co, then sign in with `hf auth login`"
-        elif isinstance(error.__cause__, RepositoryNotFoundError) or name.startswith(("/", ".")):
+        elif isinstance(error.__cause__, RepositoryNotFoundError) or name.startswith(".") or name.count("/") > 1:
             cause = "there is no such folder, and no such public model on the Hub"
         else:
             cause = str(error).splitlines()[0].rstrip(".")
@@ -80,12 +81,14 @@ def no_progress_bars() -> Iterator[None]:
             enable_progress_bar()
 
 # %% ../../nbs/api/models/loading.ipynb #563c0696
-def load_model(name: str, lora: LoRA | None, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+def load_model(name: str, lora: LoRA | None, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, Any]:
     "The model and its tokenizer."
     is_adapter = find_file(name, "adapter_config.json") is not None
     base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
     with _explained(base):
-        family = AutoModelForSeq2SeqLM if AutoConfig.from_pretrained(base).is_encoder_decoder else AutoModelForCausalLM
+        config = AutoConfig.from_pretrained(base)
+        family = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        dtype = dtype or pick_dtype(device, config.model_type)
         tokenizer = AutoTokenizer.from_pretrained(name if find_file(name, "tokenizer_config.json") else base)
         model: Any = family.from_pretrained(base, dtype=dtype if lora else torch.float32)
     enable_tree(model)

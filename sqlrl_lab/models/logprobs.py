@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from .precision import autocast
-from .tree import build_tree
-from .walk import walk
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..core.episodes import Action
+from .precision import autocast
+from .tree import build_tree
+from .walk import walk
 
 # %% ../../nbs/api/models/logprobs.ipynb #dc2dbdb8
 @dataclass(frozen=True)

@@ -14,7 +14,13 @@ from typing import Any, Self
 
 import torch
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+
 from ..core.checkpoints import find_checkpoint, is_run
+from ..core.digests import digest
+from ..core.episodes import Action, Conversation, Sampling
+from ..core.errors import ConfigError
+from ..core.files import write_json
+from ..core.settings import settings
 from .attention import runs_trees
 from .chat import Chat
 from .decode import tree_sample
@@ -23,14 +29,9 @@ from .layers import fused_lora, packed_for_decoding
 from .loading import LoRA, find_file, load_model, no_progress_bars
 from .logprobs import Chunk, tree_chunks
 from .plain import plain_chunks, plain_sample
-from .precision import autocast, compute_dtype, pick_device, pick_dtype
+from .precision import autocast, compute_dtype, pick_device
+from .seq2seq import seq2seq_chunks, seq2seq_sample
 from .weights import Trainable
-
-from ..core.digests import digest
-from ..core.episodes import Action, Conversation, Sampling
-from ..core.errors import ConfigError
-from ..core.files import write_json
-from ..core.settings import settings
 
 # %% ../../nbs/api/models/policy.ipynb #23e38092
 SETTINGS_FILE = "sqlrl_lab.json"
@@ -58,6 +59,7 @@ class Policy(Trainable):
     def __init__(self, model: Any, tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None = None):
         super().__init__(model)
         self.tokenizer, self.chat = tokenizer, Chat(tokenizer, self.network, chat_template_kwargs)
+        self.hidden_size = self.network.get_output_embeddings().in_features
         self.token_budget, self.cache_budget = settings().token_budget, settings().cache_budget
 
     @classmethod
@@ -74,9 +76,9 @@ class Policy(Trainable):
         name, run = _locate(source, checkpoint)
         saved = _saved_settings(name)
         if lora is True:
-            lora = None if run and saved.get("full") else LoRA()
+            lora = None if saved.get("full") else LoRA()
         device = torch.device(device or pick_device())
-        model, tokenizer = load_model(name, lora or None, device, dtype or pick_dtype(device))
+        model, tokenizer = load_model(name, lora or None, device, dtype)
         policy = cls(model, tokenizer, chat_template_kwargs or saved.get("chat_template_kwargs"))
         policy.trained_with, policy.run = saved.get("trained_with", {}), run
         return policy
@@ -96,13 +98,16 @@ class Policy(Trainable):
             with torch.inference_mode(), autocast(network), packed_for_decoding(network):
                 if runs_trees(network):
                     tree_sample(network, replies, self.token_budget, self.cache_budget)
+                elif self.chat.encoder_decoder:
+                    seq2seq_sample(network, replies, self.cache_budget)
                 else:
                     plain_sample(network, replies, self.cache_budget)
         return [replies.action(i) for i in range(len(prompts))]
 
     def chunks(self, actions: Sequence[Action], temperature: float = 1.0) -> Iterator[Chunk]:
         if written := [action for action in actions if action.ids]:
-            path = tree_chunks if runs_trees(self.network) else plain_chunks
+            plain = seq2seq_chunks if self.chat.encoder_decoder else plain_chunks
+            path = tree_chunks if runs_trees(self.network) else plain
             with fused_lora(self.network):
                 yield from path(self.network, written, temperature, self.token_budget)
 

@@ -70,5 +70,7 @@ def tiny_model(architecture: str = "llama", **config: Any) -> Path:
                 torch.default_generator.manual_seed(0)
                 family = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
                 family.from_config(AutoConfig.for_model(architecture, **config)).save_pretrained(draft)
-                byte_tokenizer().save_pretrained(draft)
+                tokenizer = byte_tokenizer()
+                tokenizer.chat_template = None if seq2seq else _TEMPLATE
+                tokenizer.save_pretrained(draft)
     return folder

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
 from .attention import attend_runs, hidden_states, plan_runs
 from .precision import autocast
 from .tree import Tree, pieces
-from torch import Tensor
-from transformers import PreTrainedModel
 
 # %% ../../nbs/api/models/walk.ipynb #2d2eb8c3
 @dataclass

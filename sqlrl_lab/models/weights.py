@@ -15,10 +15,10 @@ from typing import Any, Self
 
 import torch
 from safetensors.torch import load_model, save_model
-from .logprobs import Chunk
 from torch import Tensor, nn
 
 from ..core.episodes import Action, Conversation, Sampling
+from .logprobs import Chunk
 
 # %% ../../nbs/api/models/weights.ipynb #7db6a618
 def weights_digest(model: nn.Module) -> str:
@@ -32,6 +32,8 @@ def weights_digest(model: nn.Module) -> str:
 # %% ../../nbs/api/models/weights.ipynb #16e0c494
 class Trainable:
     "A policy with weights to train."
+
+    hidden_size: int  # of `Chunk.hidden`; only PPO needs it
 
     def __init__(self, model: Any):
         self.model = model.eval()

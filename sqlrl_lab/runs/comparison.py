@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from .arms import into_arms, shared_reports
 
 from ..core.errors import ConfigError
+from .arms import into_arms, shared_reports
 from .report import Report
 from .run import Run
 from .statistics import paired

@@ -16,13 +16,13 @@ from typing import Any, Self
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from .statistics import Estimate, pass_at, proportion
 
 from ..core.display import table, to_html
 from ..core.episodes import Episode
 from ..core.errors import ConfigError, unknown
 from ..core.files import atomic
 from ..core.task import Task
+from .statistics import Estimate, pass_at, proportion
 
 # %% ../../nbs/api/runs/report.ipynb #26e5eb5c
 @dataclass(frozen=True, repr=False, eq=False)

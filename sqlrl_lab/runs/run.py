@@ -87,7 +87,7 @@ def _query(paths: list[Path], sql: str, parameters: tuple) -> pa.Table:
     with duckdb.connect() as connection:
         connection.register("rollouts", ds.dataset([str(path) for path in paths], SCHEMA, format="parquet"))
         try:
-            return connection.execute(sql, parameters).to_arrow_table()
+            return connection.sql(sql, params=parameters).to_arrow_table()
         except (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException) as error:
             raise ConfigError(f"The query on `rollouts` is not valid: {error}") from None
         except (duckdb.Error, OSError) as error:
@@ -100,7 +100,9 @@ def _rollouts(run: Run, step: int | None, split: str, full: bool) -> pd.DataFram
         WHERE split = $1 AND step = coalesce($2, step) ORDER BY step, "group", sample"""
     rows = _query(paths, sql, (split, step)).to_pandas(maps_as_pydicts="strict")
     parts, facets = (pd.DataFrame(rows.pop(name).tolist()) for name in ("parts", "facets"))
-    return rows.join(parts.astype(float).add_prefix("rewards/")).join(facets, rsuffix="_facet")
+    return rows.join(parts.astype(float).add_prefix("rewards/")).join(
+        facets.rename(columns=lambda n: n + "_" * (n in rows))
+    )
 
 # %% ../../nbs/api/runs/run.ipynb #db4ce483
 def _overview(run: Run) -> dict[str, str]:

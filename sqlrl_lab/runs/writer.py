@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from .report import Report
-from .run import shards
-from .shards import write_shard
 
 from ..core.checkpoints import FORMAT, checkpoint_path, find_checkpoint, is_run, list_checkpoints, read_header
 from ..core.digests import digest
 from ..core.errors import RunError
 from ..core.files import atomic, remove, write_json
+from .report import Report
+from .run import shards
+from .shards import write_shard
 
 # %% ../../nbs/api/runs/writer.ipynb #47245681
 @contextmanager

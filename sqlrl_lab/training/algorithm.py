@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from .rollout import rollout
 
 from ..core.config import Config
 from ..core.episodes import Episode, Sampling
 from ..core.scores import Reward
 from ..core.task import Task, score_episodes
+from .rollout import rollout
 
 if TYPE_CHECKING:
     from sqlrl_lab.training.learner import Learner

@@ -12,16 +12,16 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from .algorithm import Metrics, OnPolicy
-from .learner import Learner, Loss
-from .metrics import groups_of
-from .objectives import actions_of, clipped, mean_metrics, mini_batches
 from torch import Tensor
 
 from ..core.episodes import Episode
 from ..core.task import Task
 from ..models.logprobs import Chunk
 from ..models.weights import snapshot, swapped
+from .algorithm import Metrics, OnPolicy
+from .learner import Learner, Loss
+from .metrics import groups_of
+from .objectives import actions_of, clipped, mean_metrics, mini_batches
 
 # %% ../../nbs/api/training/grpo.ipynb #5c20fc3d
 def advantages(rewards: Sequence[float], spread: float | None = None) -> np.ndarray:

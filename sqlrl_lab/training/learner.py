@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from .algorithm import Algorithm, Metrics, learning_rate
 from torch import Tensor, nn
 
 from ..core.episodes import Action, Conversation, Sampling
@@ -26,6 +25,7 @@ from ..core.errors import ConfigError, LabError
 from ..models.layers import checkpointed
 from ..models.logprobs import Chunk
 from ..models.weights import Trainable
+from .algorithm import Algorithm, Metrics, learning_rate
 
 # %% ../../nbs/api/training/learner.ipynb #38d1b6bb
 Loss = Callable[[Chunk], Mapping[str, Tensor]]

@@ -13,6 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tqdm.auto import tqdm
+
+from ..core.checkpoints import find_checkpoint
+from ..core.episodes import Episode
+from ..core.errors import DataError
+from ..core.scores import Reward
+from ..core.task import Task
 from ..runs.shards import rollout_row
 from ..runs.writer import Writer
 from .algorithm import Metrics, learning_rate
@@ -20,12 +27,6 @@ from .evaluation import assess, sampling_for
 from .learner import Learner
 from .metrics import episode_metrics
 from .prompts import by_worth, new_worth, shuffled
-from tqdm.auto import tqdm
-
-from ..core.checkpoints import find_checkpoint
-from ..core.episodes import Episode
-from ..core.scores import Reward
-from ..core.task import Task
 
 # %% ../../nbs/api/training/loop.ipynb #662a290c
 @dataclass
@@ -50,6 +51,10 @@ def train_step(job: Job, step: int) -> tuple[list[Episode], Metrics]:
     start, learner.sampling_seconds = time.perf_counter(), 0.0
     episodes = algorithm.episodes(learner, job.task, [job.train[i] for i in chosen], job.rewards, step)
     played = time.perf_counter()
+    if step == 1 and all(episode.outcome.status == "overflow" and not episode.length for episode in episodes):
+        raise DataError(
+            "No problem of the first step fits the model's context. Shorten the prompt, or change the model."
+        )
     learnt = algorithm.learn(learner, job.task, episodes, step)
     if teaching:
         learner.before_change()

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from .algorithm import Metrics
 
 from ..core.episodes import Episode
+from .algorithm import Metrics
 
 # %% ../../nbs/api/training/metrics.ipynb #4f384d32
 def groups_of(episodes: Sequence[Episode]) -> list[list[tuple[Episode, float]]]:

@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from .algorithm import Metrics
 from torch import Tensor
 
 from ..core.digests import seed_of
 from ..core.episodes import Action, Episode
+from .algorithm import Metrics
 
 # %% ../../nbs/api/training/objectives.ipynb #b02ec58e
 def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
-from .metrics import groups_of, is_mixed
 
 from ..core.digests import seed_of
 from ..core.episodes import Episode
+from .metrics import groups_of, is_mixed
 
 # %% ../../nbs/api/training/prompts.ipynb #73d47058
 @lru_cache(maxsize=2)

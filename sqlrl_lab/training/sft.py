@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic import PositiveFloat
-from .algorithm import Algorithm, Metrics
-from .learner import Learner
-from .rollout import play
 
 from ..core.episodes import Action, Episode
 from ..core.errors import DataError
 from ..core.scores import Reward
 from ..core.task import Task
 from ..models.weights import Trainable
+from .algorithm import Algorithm, Metrics
+from .learner import Learner
+from .rollout import play
 
 # %% ../../nbs/api/training/sft.ipynb #0b63cb3a
 def demonstrations(policy: Trainable, task: Task, problems: Sequence[Any]) -> list[Episode]:

@@ -36,7 +36,9 @@ def _splits(task: Task, algorithm: Algorithm) -> dict[str, list[Any]]:
         why = f"none of its {len(task.train)} problems can be graded" if len(task.train) else "it is empty"
         raise DataError(f"There is nothing to train on in task.train: {why}.")
     if left_out := len(task.train) - len(train):
-        logging.getLogger("sqlrl_lab").warning("%d training problems cannot be graded, and are left out.", left_out)
+        logging.getLogger("sqlrl_lab").warning(
+            "%d training problems are left out: they cannot be graded or are too long.", left_out
+        )
     if not valid or not algorithm.eval_steps or algorithm.eval_steps > algorithm.max_steps:
         return {"train": train, "valid": []}
     return {"train": train, "valid": subset(valid, algorithm.max_eval_problems)}

@@ -13,13 +13,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from ..runs.comparison import arm_table, reports_by_arm, results
-from .curves import BLUE, ORANGE, tidy, to_png
 
 from ..core.display import table, to_html
 from ..core.errors import unknown
+from ..runs.comparison import arm_table, reports_by_arm, results
 from ..runs.report import Report
 from ..runs.statistics import Estimate, proportion
+from .curves import BLUE, ORANGE, tidy, to_png
 
 # %% ../../nbs/api/views/compare.ipynb #78befce5
 @dataclass(frozen=True, repr=False, eq=False)

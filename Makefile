@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lab export bench
+
+demo: $(VENV)/.base
+	$(BIN)/sqlrl-lab demo
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lab: $(VENV)/.notebooks
+	$(BIN)/jupyter lab nbs/index.ipynb
+
+# Write the package from the notebooks.
+export: $(VENV)/.notebooks
+	$(BIN)/nbdev-export
+
+# Needs SQLRL_LAB_DATA and a quiet machine.
+bench: $(VENV)/.dev
+	$(BIN)/python tests/bench/grpo_step.py
+	$(BIN)/python tests/bench/verifier.py
+	$(BIN)/python tests/bench/text2sql_task.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.notebooks $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	touch $@
