@@ -101,7 +101,7 @@ def evaluate(
     )
     report, _ = assess(actor, task, problems, split, drawn, samples, seed, progress)
     if split == "test" and getattr(actor, "run", None) and is_run(actor.run):
-        store_report(Run(actor.run), actor.fingerprint(), report)
+        store_report(Run(actor.run), actor.fingerprint(), task, problems, report)
     return report
 
 # %% ../nbs/api/workbench.ipynb #115a7fa6

@@ -1,5 +1,7 @@
 """PPO against independent arithmetic, and encoder-decoders against transformers."""
 
+from string import ascii_letters
+
 import numpy as np
 import pytest
 import torch
@@ -145,9 +147,7 @@ def test_encoder_decoders_agree_with_single_passes_and_generate(family):
 def test_every_algorithm_trains_both_families(family, algorithm, tmp_path):
     task, policy = Letters(), tiny_policy(family)
     task.max_completion_length = 1
-    letters = [
-        Action("", policy.chat.encode([user(task.test[0])])[0], policy.chat.spell(c)) for c in "wxyzabcdefghijklm"
-    ]
+    letters = [Action("", policy.chat.encode([user(task.test[0])])[0], policy.chat.spell(c)) for c in ascii_letters]
     before = policy.logprobs(letters).exp().sum()
     run = lab.train(policy, task, algorithm(max_steps=12, learning_rate=5e-3, eval_steps=6), tmp_path, progress=False)
     assert policy.logprobs(letters).exp().sum() > before and run.metrics["valid/accuracy"].count() == 3

@@ -16,6 +16,7 @@ from toys import Letters, tiny_policy
 
 import sqlrl_lab as lab
 from sqlrl_lab.core.errors import RunError, StopRun
+from sqlrl_lab.training import loop
 from sqlrl_lab.training.learner import Learner
 
 ALGORITHMS = {
@@ -154,6 +155,12 @@ def other_data():
     return task
 
 
+def other_attribute():
+    task = Letters()
+    task.hint = ["a list"]
+    return task
+
+
 def solved(outcomes, **_):
     return [2.0 * outcome.solved for outcome in outcomes]
 
@@ -165,7 +172,8 @@ def solved(outcomes, **_):
         (lambda: {"algorithm": GRPO.replace(max_steps=7)}, "max_steps: was 8, now 7"),
         (lambda: {"algorithm": ALGORITHMS["sft"]}, "name: was 'GRPO', now 'SFT'"),
         (lambda: {"task": other_data()}, "task.train.data"),
-        (lambda: {"rewards": [solved]}, "rewards.solved"),
+        (lambda: {"task": other_attribute()}, "task: hint has changed"),
+        (lambda: {"rewards": [solved]}, "reward solved: .code. has changed"),
         (lambda: {"policy": tiny_policy(lora=lab.LoRA(seed=5))}, "starting weights"),
         (lambda: {"policy": tiny_policy(initializer_range=0.1)}, "starting weights"),
     ],
@@ -221,3 +229,53 @@ def test_a_newer_or_damaged_run_says_so(unbroken, tmp_path):
     (folder / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(RunError, match="Upgrade"):
         lab.Run(folder)
+
+
+def test_a_reward_that_keeps_count_resumes_and_one_that_was_edited_does_not(tmp_path):
+    class Counting:
+        def __init__(self):
+            self.calls, self.weights = 0, {"solved": 1}
+
+        def __call__(self, outcomes, **_):
+            self.calls += 1
+            return [self.weights["solved"] * outcome.solved for outcome in outcomes]
+
+    reward = Counting()
+    for steps, used in [(1, reward), (2, reward), (3, Counting())]:
+        assert train(tmp_path, GRPO.replace(max_steps=steps), rewards=[used]).finished
+    reward.weights["solved"] = 2
+    with pytest.raises(RunError, match="reward Counting: weights has changed"):
+        train(tmp_path, rewards=[reward])
+
+
+def test_a_call_that_failed_at_once_can_be_corrected(unbroken, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, rewards=[lambda **_: 1 / 0])
+    assert_same(train(tmp_path), unbroken)
+
+
+def test_a_run_without_its_checkpoints_is_not_overwritten(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.path, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(RunError, match="checkpoints are gone"):
+        train(folder)
+    assert len(lab.Run(folder).rollouts()) == len(unbroken.rollouts())
+
+
+def test_a_failed_evaluation_loses_no_step(unbroken, tmp_path, monkeypatch):
+    at_call(monkeypatch, loop, "assess", 2, fail(MemoryError()))
+    with pytest.raises(MemoryError):
+        train(tmp_path)
+    assert lab.Run(tmp_path).checkpoints[-1].step == 4
+    assert train(tmp_path).checkpoints[-1].weights == unbroken.checkpoints[-1].weights
+
+
+def test_float16_scales_its_loss_and_resumes(tmp_path):
+    def half():
+        return lab.Policy.load(tiny_policy().network.name_or_path, device="cpu", dtype=torch.float16)
+
+    sft = lab.SFT(max_steps=12, learning_rate=3e-3, eval_steps=None)
+    whole, exact = train(tmp_path / "whole", sft, half()), lab.Policy.load(half().network.name_or_path, device="cpu")
+    train(tmp_path / "cut", sft.replace(max_steps=5), half())
+    assert train(tmp_path / "cut", sft, half()).checkpoints[-1].weights == whole.checkpoints[-1].weights
+    first_norm = train(tmp_path / "exact", sft, exact).metrics.grad_norm.iloc[0]
+    assert whole.metrics.grad_norm.dropna().iloc[0] == pytest.approx(first_norm, rel=0.05)

@@ -20,7 +20,7 @@ from sqlrl_lab.cli import main
 from sqlrl_lab.core.episodes import Action
 from sqlrl_lab.models.tiny import tiny_model
 from sqlrl_lab.runs.statistics import paired, proportion
-from sqlrl_lab.training.identity import behaviour
+from sqlrl_lab.core.behaviour import behaviour
 
 
 class Scripted:
@@ -143,8 +143,15 @@ def test_a_reward_is_known_by_what_it_does():
         exec(code, names := {"__name__": "__main__"})
         return behaviour(names["mine"])
 
-    code = "LIMIT, log = 40, []\ndef short(t): return len(t) < LIMIT\ndef mine(xs): return [short(x) for x in xs]"
-    assert defined(code) == defined(f"\n# a comment\n{code}") == defined(code.replace("[]", "[1]"))
+    code = (
+        "LIMIT, log = 40, []\ndef short(t): return len(t.split()) < LIMIT\ndef mine(xs): return [short(x) for x in xs]"
+    )
+    assert (
+        defined(code)
+        == defined(f"\n# a comment\n{code}")
+        == defined(code.replace("[]", "[1]"))
+        == defined(f"split = 1\n{code}")
+    )
     assert len({json.dumps(defined(c)) for c in (code, code.replace("40", "50"), code.replace("<", "<="))}) == 3
     judged = [
         lab.rewards.reasoning_sql(lab.rewards.judge(lab.Endpoint(name, "http://127.0.0.1:9/v1"))) for name in "aab"
@@ -191,3 +198,16 @@ def test_the_command_trains_on_bird_and_writes_official_predictions(data, tmp_pa
     report = lab.evaluate(Scripted(lambda text, _: next(golds[q] for q in golds if text.endswith(q))), task)
     task.write_predictions(tmp_path / "predictions.json", report.predictions())
     assert report.rules[0] == "bird" and lab.score(task, tmp_path / "predictions.json").accuracy == report.accuracy == 1
+
+
+def test_compare_keeps_other_starts_and_other_questions_apart(tmp_path):
+    sft, task = lab.SFT(max_steps=1), Letters()
+    runs = [lab.train(tiny_policy(lora=lab.LoRA(seed=i)), task, sft, tmp_path / str(i), progress=False) for i in (0, 1)]
+    lab.evaluate(runs[0], task)
+    task.test[0] = "Another question."
+    lab.evaluate(runs[1], task)
+    with pytest.raises(lab.LabError, match="share no evaluation"), pytest.warns(UserWarning):
+        lab.compare(runs)
+    lab.evaluate(runs[0], task)
+    with pytest.warns(UserWarning, match="same weights"):
+        assert lab.compare(runs).table.runs.tolist() == [1, 1]

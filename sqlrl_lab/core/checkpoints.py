@@ -61,9 +61,10 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(path, **read_record(path / "checkpoint.json")) for path in paths]
 
 # %% ../../nbs/api/core/checkpoints.ipynb #c3f64cfc
-def find_checkpoint(folder: Path, which: str | int = "last") -> Checkpoint:
-    "The last checkpoint, the best, or the one at a step. In a run that was never evaluated, the last is the best."
-    read_header(folder)
+def find_checkpoint(folder: Path, which: str | int | None = None) -> Checkpoint:
+    "`last`, `best` (the last, if none was evaluated) or a step. By default, the one that training ends with."
+    ends_with_best = read_header(folder).get("config", {}).get("algorithm", {}).get("load_best_model_at_end")
+    which = ("best" if ends_with_best else "last") if which is None else which
     kept = list_checkpoints(folder)
     if not kept:
         raise RunError(f"{folder} has no checkpoint yet.")

@@ -31,6 +31,10 @@ class Outcome:
     details: Mapping[str, Any] = field(default_factory=dict)  # passed on to rewards, by name
     display: Sequence[Block] = ()
 
+    def __post_init__(self) -> None:
+        for name, kind in {"solved": bool, "lucky": bool, "graded": bool, "status": str, "answer": str}.items():
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
     @property
     def tier(self) -> int:
         "2 if solved, 1 if solved by luck, else 0."

@@ -113,7 +113,7 @@ class Task:
 def problem_fields(problem: Any) -> Mapping[str, Any]:
     if dataclasses.is_dataclass(problem):
         return {f.name: getattr(problem, f.name) for f in dataclasses.fields(problem)}
-    return problem if isinstance(problem, Mapping) else {"problem": problem}
+    return problem if isinstance(problem, Mapping) else getattr(problem, "__dict__", {"problem": problem})
 
 # %% ../../nbs/api/core/task.ipynb #14bc174b
 def reward_columns(task: Task, episodes: Sequence[Episode]) -> dict[str, list[Any]]:

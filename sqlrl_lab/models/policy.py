@@ -42,7 +42,7 @@ def _locate(source: str | os.PathLike | None, checkpoint: str | int | None) -> t
     name = os.fspath(source or settings().model)
     folder = Path(name).expanduser().resolve()
     if is_run(folder):
-        return str(find_checkpoint(folder, "last" if checkpoint is None else checkpoint).path), folder
+        return str(find_checkpoint(folder, checkpoint).path), folder
     if checkpoint is not None:
         raise ConfigError(f"checkpoint={checkpoint!r} needs a run folder, and {name!r} is not one.")
     return str(folder) if folder.exists() or isinstance(source, os.PathLike) else name, None
@@ -67,7 +67,7 @@ class Policy(Trainable):
         cls,
         source: str | os.PathLike | None = None,  # a model, an adapter or a run; by default the model of settings.ini
         *,
-        checkpoint: str | int | None = None,  # of a run: "last" (the default), "best", or a step
+        checkpoint: str | int | None = None,  # of a run: "last", "best" or a step; by default the one it ended with
         lora: LoRA | bool | None = True,  # False trains every weight; an adapter keeps its own LoRA settings
         device: str | torch.device | None = None,  # by default CUDA, else MPS, else the CPU
         dtype: torch.dtype | None = None,  # by default the fastest that is safe on the device
@@ -142,6 +142,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
     adapter = policy.model.active_peft_config if isinstance(policy.model, PeftModel) else None
     return {
         "architecture": policy.network.config.model_type,
+        "parameters": policy.network.num_parameters(),
         "precision": str(compute_dtype(policy.network)).removeprefix("torch."),
         "lora": adapter and {name: getattr(adapter, name, None) for name in ("r", "lora_alpha")},
         "chat_template": digest(policy.tokenizer.chat_template, policy.chat.options),

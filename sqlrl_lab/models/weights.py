@@ -22,12 +22,13 @@ from .logprobs import Chunk
 
 # %% ../../nbs/api/models/weights.ipynb #7db6a618
 def weights_digest(model: nn.Module) -> str:
-    hashed = hashlib.sha256()
+    "The digest of the trained weights, a dash, and that of the frozen ones."
+    trained, frozen = hashlib.sha256(), hashlib.sha256()
     for parameter in model.parameters():
         values = parameter.detach().flatten()
-        values = values if parameter.requires_grad else values[:: len(values) // 251 + 1]
+        hashed, values = (trained, values) if parameter.requires_grad else (frozen, values[:: len(values) // 251 + 1])
         hashed.update(values.float().contiguous().cpu().numpy().data)
-    return hashed.hexdigest()[:16]
+    return f"{trained.hexdigest()[:12]}-{frozen.hexdigest()[:8]}"
 
 # %% ../../nbs/api/models/weights.ipynb #16e0c494
 class Trainable:

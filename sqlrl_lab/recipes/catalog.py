@@ -75,4 +75,4 @@ def recipe(name: str, size: str | None = None) -> Recipe:
         size = suits if suits in sizes else "small"
     if size not in sizes:
         raise unknown(f"size of {name}", size, sizes)
-    return sizes[size].replace(size=size)
+    return sizes[size].replace(size=size, variant="")

@@ -17,6 +17,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveFloat, PositiveInt
 
 from ..core.config import Config
+from ..core.digests import digest
 from ..core.errors import ConfigError, unknown
 from ..core.settings import settings
 from ..models.loading import LoRA
@@ -40,6 +41,7 @@ class Recipe(Config):
 
     name: str
     size: str = ""
+    variant: str = ""  # a digest of what `changed` has changed; it keeps default folders apart
     model: str  # what `Policy.load` takes, or "tiny-" and an architecture for random weights
     lora: LoRA | None = LoRA()
     prompt: Prompt = Prompt()  # unless the task has been given one
@@ -82,6 +84,8 @@ def _changed(recipe: Any, changes: Mapping[str, Any]) -> Any:
             [f"{stage}.seed" for stage in ("sft", "rl") if getattr(recipe, stage)] if name == "seed" else [name]
         ):
             recipe = _with(recipe, target, value)
+        if name not in ("seed", "rl.max_steps", "test_limit"):
+            recipe = recipe.replace(variant=digest(recipe.variant, name, value)[:6])
     return recipe
 
 # %% ../../nbs/api/recipes/recipe.ipynb #a023cd4e
@@ -115,16 +119,16 @@ def _shown(path: Path) -> Path:
 def _prepared(recipe: Recipe, task: Text2SQL) -> Text2SQL:
     only_dev = task.benchmark and not task.train and recipe.size in ("smoke", "small")
     task = task.resplit() if only_dev else copy.copy(task)
-    if task.prompt.replace(notes="") == Prompt():
+    if task.prompt.replace(notes="") == Prompt() != recipe.prompt:
         task.prompt = recipe.prompt
     return task
 
 
 def _default_folder(recipe: Recipe, task: Text2SQL) -> Path:
     "The recipe's name, followed by whatever is not the usual."
-    data = task.benchmark or ("own-data" if task.name != "demo" else "")
+    data = task.benchmark or (f"data-{digest([p.question for p in task.train])[:6]}" if task.name != "demo" else "")
     parts = [recipe.name, recipe.size * (recipe.size != "small"), data, f"seed-{recipe.rl.seed}" * bool(recipe.rl.seed)]
-    return settings().runs_dir / "-".join(filter(None, parts))
+    return settings().runs_dir / "-".join(filter(None, [*parts, recipe.variant]))
 
 # %% ../../nbs/api/recipes/recipe.ipynb #962e1c1a
 def _stage(

@@ -7,19 +7,33 @@ __all__ = ['into_arms', 'store_report', 'shared_reports']
 
 # %% ../../nbs/api/runs/arms.ipynb #e59ce3a9
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
+from ..core.behaviour import behaviour
 from ..core.checkpoints import find_checkpoint
 from ..core.config import flatten
 from ..core.digests import digest
 from ..core.errors import RunError
+from ..core.task import Task
 from .report import Report
-from .run import Run
+from .run import FREE, Run
 
-# %% ../../nbs/api/runs/arms.ipynb #10b977ab
+# %% ../../nbs/api/runs/arms.ipynb #cad3c7ea
+def _deciding(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    "Each run's config, less what does not set an arm apart."
+    configs = [flatten(run.config) | {f"algorithm.{name}": None for name in FREE} for run in runs]
+    starts = defaultdict(set)
+    for config in configs:
+        starts[digest({**config, "start": None})].add(config.get("start"))
+    by_start = any(len(found) > 1 for found in starts.values())
+    return [config | {"algorithm.seed": None} | ({} if by_start else {"start": None}) for config in configs]
+
+
 def into_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    configs = [flatten({**run.config, "start": None}) | {"algorithm.seed": None} for run in runs]
+    configs = _deciding(runs)
     varied = [k for k in dict.fromkeys(k for c in configs for k in c) if len({repr(c.get(k)) for c in configs}) > 1]
     arms: dict[str, list[Run]] = defaultdict(list)
     for run, config in zip(runs, configs):
@@ -31,20 +45,26 @@ def into_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return {str(members[0].path.relative_to(root)): members for members in arms.values()}
 
 # %% ../../nbs/api/runs/arms.ipynb #c9e2314e
-def store_report(run: Run, weights: str, report: Report) -> None:
-    "Keep `report` with the checkpoint that has these `weights`, if the run has one and can be written to."
-    steps = [checkpoint.step for checkpoint in run.checkpoints if checkpoint.weights == weights]
-    asked = digest(report.rows.problem_id.tolist(), report.rules, report.about["title"], report.about["seed"])
+def store_report(run: Run, weights: str, task: Task, problems: Sequence[Any], report: Report) -> None:
+    "Keep `report` with the checkpoint that has these trained `weights`, if there is one and it can be written."
+    steps = [kept.step for kept in run.checkpoints if kept.weights.split("-")[0] == weights.split("-")[0]]
     if steps and os.access(run.path, os.W_OK):
+        grading = behaviour(type(task), without=("train", "valid", "test", "rewards", "messages")), report.rules
+        data = [task.fields(problem) for problem in problems], task.fingerprint(problems).get("databases")
+        drawn = [report.about["sampling"][name] for name in ("temperature", "top_p", "top_k")]
+        asked = digest(grading, data, drawn, report.samples, report.about["seed"])
         report.save(run.path / "reports" / f"{steps[-1]:07d}-test-{asked[:6]}.parquet")
 
-
+# %% ../../nbs/api/runs/arms.ipynb #32d760ce
 def shared_reports(runs: Sequence[Run]) -> list[Report]:
-    found = []
-    for run in runs:
-        final = find_checkpoint(run.path, "best" if run.config["algorithm"]["load_best_model_at_end"] else "last")
-        found.append({path.stem[8:]: path for path in run.path.glob(f"reports/{final.step:07d}-*.parquet")})
-    common = [[Report.load(paths[name]) for paths in found] for name in sorted(set(found[0]).intersection(*found))]
-    if not common:
+    "Of several, the one on most problems, then with fewest samples, then the newest."
+    finals = [run.path.glob(f"reports/{find_checkpoint(run.path).step:07d}-*.parquet") for run in runs]
+    found = [{path.stem[8:]: path for path in paths} for paths in finals]
+    names = sorted(set(found[0]).intersection(*found), key=lambda name: -found[0][name].stat().st_mtime)
+    if not names:
         raise RunError("These runs share no evaluation. Call lab.evaluate(run, task) on each of them first.")
-    return max(common, key=lambda r: (r[0].about["split"] == "test", len(r[0].per_problem()), -r[0].samples))
+    common = [[Report.load(paths[name]) for paths in found] for name in names]
+    reports = max(common, key=lambda r: (r[0].about["split"] == "test", len(r[0].per_problem()), -r[0].samples))
+    if len({report.about["sampling"]["max_completion_length"] for report in reports}) > 1:
+        warnings.warn("These runs were evaluated with different limits on a reply's length.", stacklevel=4)
+    return reports

@@ -142,12 +142,15 @@ def build_report(
     rows = pd.DataFrame({"problem_id": [task.problem_id(p) for p in problems], **shown, **facets, **columns, **marked})
     return Report(rows, list(marked), list(facets), about)
 
-# %% ../../nbs/api/runs/report.ipynb #a0fe38a9
-def report_episodes(task: Task, episodes: Sequence[Episode], samples: int, about: Mapping[str, Any]) -> Report:
+# %% ../../nbs/api/runs/report.ipynb #20b28e20
+def report_episodes(
+    task: Task, episodes: Sequence[Episode], marks: Sequence[Mapping], samples: int, about: Mapping[str, Any]
+) -> Report:
     "The report on `episodes`, which hold `samples` in a row for each problem."
-    winners = [winner([e.outcome.vote for e in episodes[i : i + samples]]) for i in range(0, len(episodes), samples)]
-    marks = [task.marks(episode.problem, episode.outcome) for episode in episodes]
-    marks = [dict.fromkeys(found) if e.outcome.status == "failed" else found for e, found in zip(episodes, marks)]
+    votes = [episode.outcome.vote for episode in episodes]
+    if all(vote is None for vote in votes):
+        votes = [episode.outcome.answer or episode.steps[-1].action.text for episode in episodes]
+    winners = [winner(votes[i : i + samples]) for i in range(0, len(episodes), samples)]
     columns = {
         "sample": [episode.sample for episode in episodes],
         "reply": [episode.steps[-1].action.text for episode in episodes],

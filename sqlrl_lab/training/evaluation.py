@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['T', 'EPISODES_AT_ONCE', 'fit_task', 'sampling_for', 'subset', 'play_all', 'assess']
 
-# %% ../../nbs/api/training/evaluation.ipynb #cdfd6139
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/api/training/evaluation.ipynb #a6be87b0
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -45,17 +46,17 @@ EPISODES_AT_ONCE = 512
 
 def play_all(
     actor: Actor, task: Task, problems: Sequence[Any], sampling: Sampling, samples: int, seed: int, progress: bool
-) -> list[Episode]:
-    episodes: list[Episode] = []
+) -> Iterator[tuple[Episode, Mapping[str, bool | None]]]:
+    "Each episode with its marks. Its details, which may hold whole query results, are dropped."
     size = max(1, EPISODES_AT_ONCE // samples)
     with tqdm(total=len(problems), desc="Evaluating", unit="problem", leave=False, disable=not progress) as bar:
         for start in range(0, len(problems), size):
             batch = problems[start : start + size]
             for episode in rollout(actor, task, batch, sampling, samples, key=("evaluation", seed)):
-                episode.group += start
-                episodes.append(episode)
+                marks = task.marks(episode.problem, episode.outcome)
+                episode.group, episode.outcome = episode.group + start, replace(episode.outcome, details={})
+                yield episode, dict.fromkeys(marks) if episode.outcome.status == "failed" else marks
             bar.update(len(batch))
-    return episodes
 
 # %% ../../nbs/api/training/evaluation.ipynb #3822ce0e
 def assess(
@@ -70,8 +71,8 @@ def assess(
 ) -> tuple[Report, list[Episode]]:
     if not problems:
         raise DataError(f"There is nothing to evaluate: the {split} split is empty.")
-    episodes = play_all(actor, task, problems, sampling, samples, seed, progress)
+    episodes, marks = zip(*play_all(actor, task, problems, sampling, samples, seed, progress))
     how = f"{samples} samples at temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
     title = f"{getattr(task, 'name', '') or type(task).__name__}, {split}, {how}"
     about: Mapping[str, Any] = {"title": title, "split": split, "sampling": sampling.to_dict(), "seed": seed}
-    return report_episodes(task, episodes, samples, about), episodes
+    return report_episodes(task, episodes, marks, samples, about), list(episodes)

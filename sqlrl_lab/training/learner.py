@@ -47,9 +47,9 @@ def _accumulate(learner: "Learner", actions: Sequence[Action], loss: Loss, tempe
 # %% ../../nbs/api/training/learner.ipynb #5b062cb4
 def _apply(learner: "Learner", loss: float, step: int) -> Metrics:
     weights = [weight for group in learner.optimizer.param_groups for weight in group["params"]]
-    learner.accelerator.unscale_gradients(learner.optimizer)
+    if scaler := learner.accelerator.scaler:
+        scaler.unscale_(learner.optimizer.optimizer)
     norm = float(nn.utils.clip_grad_norm_(weights, learner.algorithm.max_grad_norm))
-    scaler = learner.accelerator.scaler
     if not math.isfinite(loss) or (not math.isfinite(norm) and not (scaler and scaler.get_scale() > 1)):
         raise LabError(
             f"Step {step} has a loss of {loss} and a gradient norm of {norm}, so training has stopped with the last "
@@ -63,8 +63,8 @@ def _apply(learner: "Learner", loss: float, step: int) -> Metrics:
 
 # %% ../../nbs/api/training/learner.ipynb #4c811c0d
 def _accelerator(policy: Trainable) -> Accelerator:
-    half = policy.describe().get("precision") == "float16" and policy.device.type == "cuda"
-    accelerator = Accelerator(mixed_precision="fp16" if half else None, device_placement=False)
+    accelerator, half = Accelerator(device_placement=False), policy.describe().get("precision") == "float16"
+    accelerator.scaler = torch.amp.GradScaler(policy.device.type) if half else None
     if accelerator.num_processes > 1:
         raise ConfigError("Training runs in one process. Start it with python, or with `--num_processes 1`.")
     return accelerator

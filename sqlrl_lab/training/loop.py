@@ -20,6 +20,7 @@ from ..core.episodes import Episode
 from ..core.errors import DataError
 from ..core.scores import Reward
 from ..core.task import Task
+from ..runs.report import Report
 from ..runs.shards import rollout_row
 from ..runs.writer import Writer
 from .algorithm import Metrics, learning_rate
@@ -39,6 +40,7 @@ class Job:
     valid: Sequence[Any]  # empty if the run does not evaluate
     rewards: Sequence[Reward]
     writer: Writer
+    progress: bool
     saved: int = -1  # the step of the last checkpoint
 
 
@@ -82,22 +84,29 @@ def save(job: Job, step: int, accuracy: float | None = None) -> None:
         learner.save(to)
     job.saved = step
 
+# %% ../../nbs/api/training/loop.ipynb #397d381f
+def _validate(job: Job, step: int) -> tuple[Metrics, list[dict[str, Any]], Report]:
+    policy, start = job.learner.policy, time.perf_counter()
+    sampling = sampling_for(job.task, policy, temperature=0)
+    report, episodes = assess(policy, job.task, job.valid, "valid", sampling, progress=job.progress)
+    found = report.estimate()
+    metrics = {"valid/accuracy": found.value, "valid/low": found.low, "valid/high": found.high} if found.count else {}
+    return {**metrics, "time/evaluate": time.perf_counter() - start}, _rows(job, episodes, step, "valid"), report
+
 
 def record(job: Job, step: int, episodes: Sequence[Episode], metrics: Metrics) -> Metrics:
-    policy, algorithm, report, accuracy = job.learner.policy, job.learner.algorithm, None, None
+    "If the evaluation fails or is interrupted, the step is kept without it."
+    algorithm, report = job.learner.algorithm, None
     rows = _rows(job, episodes, step, "train") if algorithm.on_policy else []
-    if evaluates(job, step):
-        start = time.perf_counter()
-        report, played = assess(policy, job.task, job.valid, "valid", sampling_for(job.task, policy, temperature=0))
-        rows += _rows(job, played, step, "valid")
-        if (found := report.estimate()).count:
-            accuracy = found.value
-            metrics = {**metrics, "valid/accuracy": accuracy, "valid/low": found.low, "valid/high": found.high}
-        metrics = {**metrics, "time/evaluate": time.perf_counter() - start}
-    if metrics:
-        job.writer.add({"step": step, **metrics}, rows, report)
-    if report or step % algorithm.save_steps == 0 or step == algorithm.max_steps:
-        save(job, step, accuracy)
+    try:
+        if evaluates(job, step):
+            found, valid_rows, report = _validate(job, step)
+            metrics, rows = {**metrics, **found}, rows + valid_rows
+    finally:
+        if metrics:
+            job.writer.add({"step": step, **metrics}, rows, report)
+        if bool(metrics) if evaluates(job, step) else step % algorithm.save_steps == 0 or step == algorithm.max_steps:
+            save(job, step, metrics.get("valid/accuracy"))
     return metrics
 
 # %% ../../nbs/api/training/loop.ipynb #43a33d62
@@ -140,19 +149,19 @@ def _guarded_step(job: Job, step: int) -> Metrics:
         return metrics
     except BaseException:
         if guard.changing:
-            job.learner.policy.restore(find_checkpoint(job.writer.folder).path)
+            job.learner.policy.restore(find_checkpoint(job.writer.folder, "last").path)
         elif done > job.saved:
             save(job, done)
         raise
 
-# %% ../../nbs/api/training/loop.ipynb #b641f6a5
-def run_steps(job: Job, progress: bool) -> None:
+# %% ../../nbs/api/training/loop.ipynb #3dfe3ae7
+def run_steps(job: Job) -> None:
     "Train from the last checkpoint to `max_steps`."
     algorithm, shown = job.learner.algorithm, dict[str, str]()
     if job.saved < 0:
         record(job, 0, [], {})
     names = ("reward" if algorithm.on_policy else "loss", "valid/accuracy")
-    look = {"desc": type(algorithm).__name__, "unit": "step", "smoothing": 0.1, "disable": not progress}
+    look = {"desc": type(algorithm).__name__, "unit": "step", "smoothing": 0.1, "disable": not job.progress}
     with tqdm(total=algorithm.max_steps, initial=job.saved, **look) as bar:
         for step in range(job.saved + 1, algorithm.max_steps + 1):
             metrics = _guarded_step(job, step)

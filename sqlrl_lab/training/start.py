@@ -8,6 +8,7 @@ __all__ = ['run_training']
 # %% ../../nbs/api/training/start.ipynb #aec5f0c7
 import errno
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,54 +17,74 @@ from typing import Any
 
 from ..core.checkpoints import find_checkpoint, is_run, list_checkpoints, read_header
 from ..core.digests import digest
-from ..core.errors import DataError, RunError
+from ..core.errors import ConfigError, DataError, RunError
+from ..core.files import remove
 from ..core.scores import Reward
 from ..core.settings import settings
 from ..core.task import Task
 from ..models.weights import Trainable
-from ..runs.run import Run
+from ..runs.run import FREE, Run, shards
 from ..runs.writer import Writer, locked
 from .algorithm import Algorithm
 from .evaluation import fit_task, subset
-from .identity import FREE, differences, run_config
+from .identity import differences, run_config, watched_code
 from .learner import Learner
 from .loop import Job, run_steps
 
-# %% ../../nbs/api/training/start.ipynb #04573994
+# %% ../../nbs/api/training/start.ipynb #2e303b17
+_log = logging.getLogger("sqlrl_lab")
+
+
 def _splits(task: Task, algorithm: Algorithm) -> dict[str, list[Any]]:
     train, valid = list(task.trainable()), list(task.valid)
     if not train:
         why = f"none of its {len(task.train)} problems can be graded" if len(task.train) else "it is empty"
         raise DataError(f"There is nothing to train on in task.train: {why}.")
     if left_out := len(task.train) - len(train):
-        logging.getLogger("sqlrl_lab").warning(
-            "%d training problems are left out: they cannot be graded or are too long.", left_out
-        )
-    if not valid or not algorithm.eval_steps or algorithm.eval_steps > algorithm.max_steps:
-        return {"train": train, "valid": []}
-    return {"train": train, "valid": subset(valid, algorithm.max_eval_problems)}
+        _log.warning("%d training problems are left out: they cannot be graded or are too long.", left_out)
+    if algorithm.load_best_model_at_end and not (valid and algorithm.eval_steps):
+        raise ConfigError("load_best_model_at_end needs a valid split and eval_steps.")
+    evaluates = algorithm.load_best_model_at_end or (algorithm.eval_steps or math.inf) <= algorithm.max_steps
+    return {"train": train, "valid": subset(valid, algorithm.max_eval_problems) if evaluates else []}
 
 # %% ../../nbs/api/training/start.ipynb #f13e1199
-def _checked_history(folder: Path, config: dict[str, Any], weights: str) -> list[str]:
-    "The fingerprints that the run's weights have had. Refuses a folder that holds some other run."
-    if not is_run(folder) or not list_checkpoints(folder):
+def _checked_history(folder: Path, config: dict[str, Any]) -> list[str]:
+    "The fingerprints that the run's weights have had; none for a new run. Refuses a folder with some other run."
+    kept, recorded = list_checkpoints(folder), any(steps.stop > 1 for steps in shards(folder, "metrics").values())
+    if recorded and not kept:
+        raise RunError(f"{folder} holds a run whose checkpoints are gone, so it cannot go on. Choose another `out`.")
+    if not kept:
         return []
-    header = read_header(folder)
-    stored, history = header["config"], header["weights"]
-    config["start"] = stored["start"] if weights in history else weights
+    stored, history = (read_header(folder)[name] for name in ("config", "weights"))
+    start = stored["start"] if config["start"] in history else config["start"]
     if "valid" not in stored["task"] and (stored["algorithm"]["eval_steps"] or 0) > stored["algorithm"]["max_steps"]:
         stored["task"]["valid"] = config["task"].get("valid")  # it was too short to evaluate
-    if changed := differences(stored, config):
-        lines = "".join(f"\n  {line.replace('start:', 'starting weights:')}" for line in changed)
-        raise RunError(f"{folder} holds a different run:{lines}\nUndo the change, or choose another `out`.")
+    if changed := differences(stored, {**config, "start": start}):
+        if recorded or kept[-1].step:
+            lines = "".join(f"\n  {line}" for line in changed)
+            raise RunError(f"{folder} holds a different run:{lines}\nUndo the change, or choose another `out`.")
+        remove(folder / "checkpoints")  # it failed in its first step, and this is the corrected call
+        return []
+    config.update(start=start, **_rescheduled(stored, config["algorithm"]))
     return history
 
+# %% ../../nbs/api/training/start.ipynb #687056da
+def _rescheduled(stored: dict[str, Any], algorithm: dict[str, Any]) -> dict[str, list[int]]:
+    earlier, before = stored.get("rescheduled", []), stored["algorithm"]["max_steps"]
+    if before < algorithm["max_steps"] and (
+        algorithm["lr_scheduler_type"] != "constant" or 0 < algorithm["warmup_steps"] < 1
+    ):
+        _log.warning("The learning rate so far was planned for %d steps, so this differs from one longer run.", before)
+        earlier = [*earlier, before]
+    return {"rescheduled": earlier} if earlier else {}
 
-def _default_folder(config: dict[str, Any], weights: str) -> Path:
+
+def _default_folder(config: dict[str, Any]) -> Path:
     "A name that follows from the run, so that the same call finds it again."
     algorithm = {name: value for name, value in config["algorithm"].items() if name not in (*FREE, "max_steps")}
     task = {name: value for name, value in config["task"].items() if name != "valid"}
-    stem = f"{algorithm['name'].lower()}-{digest(algorithm, task, config['policy'], config['rewards'])[:6]}"
+    stem = f"{algorithm['name'].lower()}-{digest(algorithm, task, config['policy'], config['code'])[:6]}"
+    weights = config["start"]
     begun = [folder for folder in sorted(settings().runs_dir.glob(f"{stem}-*")) if is_run(folder)]
     known = (folder for folder in begun if weights in read_header(folder)["weights"])
     return next(known, settings().runs_dir / f"{stem}-{weights[:6]}")
@@ -78,6 +99,21 @@ def _learner(policy: Trainable, algorithm: Algorithm, folder: Path, weights: str
         learner.restore(kept[-1].path)
     return learner
 
+# %% ../../nbs/api/training/start.ipynb #a36de183
+def _train_in(
+    folder: Path, config: dict[str, Any], policy: Trainable, task: Task, algorithm: Algorithm, **job: Any
+) -> None:
+    weights, history = config["start"], _checked_history(folder, config)
+    length = getattr(algorithm, "max_completion_length", None) or task.max_completion_length
+    policy.trained_with, policy.run = {"prompt": task.prompt_settings(), "max_completion_length": length}, folder
+    saved = find_checkpoint(folder, "last").step if history else -1
+    if saved < algorithm.max_steps:
+        learner = _learner(policy, algorithm, folder, weights)
+        run_steps(Job(learner, task, writer=Writer(folder, config, history), saved=saved, **job))
+    final = find_checkpoint(folder, "best" if algorithm.load_best_model_at_end else "last")
+    if final.weights != policy.fingerprint():
+        policy.restore(final.path)
+
 # %% ../../nbs/api/training/start.ipynb #ab2935c8
 def run_training(
     policy: Trainable,
@@ -87,22 +123,14 @@ def run_training(
     rewards: Sequence[Reward] | None = None,
     progress: bool = True,
 ) -> Run:
-    task, weights = fit_task(task, policy), policy.fingerprint()
+    task = fit_task(task, policy)
     rewards = list(task.rewards if rewards is None else rewards) if algorithm.on_policy else []
-    splits = _splits(task, algorithm)
-    config = {**run_config(policy, task, algorithm, rewards, splits), "start": weights}
-    folder = Path(out or _default_folder(config, weights)).expanduser().resolve()
-    with locked(folder), _explained(folder):
-        history = _checked_history(folder, config, weights)
-        length = getattr(algorithm, "max_completion_length", None) or task.max_completion_length
-        policy.trained_with, policy.run = {"prompt": task.prompt_settings(), "max_completion_length": length}, folder
-        saved = find_checkpoint(folder).step if history else -1
-        if saved < algorithm.max_steps:
-            learner, writer = _learner(policy, algorithm, folder, weights), Writer(folder, config, history)
-            run_steps(Job(learner, task, splits["train"], splits["valid"], rewards, writer, saved), progress)
-        final = find_checkpoint(folder, "best" if algorithm.load_best_model_at_end else "last")
-        if final.weights != policy.fingerprint():
-            policy.restore(final.path)
+    with watched_code(task, rewards) as code:
+        splits = _splits(task, algorithm)
+        config = {**run_config(policy, task, algorithm, rewards, splits), "code": code}
+        folder = Path(out or _default_folder(config)).expanduser().resolve()
+        with locked(folder), _explained(folder):
+            _train_in(folder, config, policy, task, algorithm, **splits, rewards=rewards, progress=progress)
     return Run(folder)
 
 # %% ../../nbs/api/training/start.ipynb #f661055d

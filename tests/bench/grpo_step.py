@@ -160,7 +160,8 @@ def compare_step(workload, batches, rate):
     model = in_own_process(model_folder, WORKLOADS[workload][0])["folder"]
     own = in_own_process(ours, workload, model)
     print(
-        f"{workload}: {own['seconds']:.1f} s, {own['gb']:.2f} GB; prompts {own['prompts']}, replies {own['reply']:.0f}; "
+        f"{workload}: {own['seconds']:.1f} s, {own['gb']:.2f} GB; "
+        f"prompts {own['prompts']}, replies {own['reply']:.0f}; "
         f"{own['distinct']:.0f} of {own['tokens']:.0f} tokens distinct; floor {own['flops'] / rate:.1f} s",
         flush=True,
     )
@@ -180,9 +181,8 @@ def compare_evaluation(batches):
     for batch in batches:
         peer = in_own_process(evaluation, model, batch)
         same = sum(a == b for a, b in zip(own["replies"], peer["replies"]))
-        print(
-            f"  generate, {batch} a batch: {peer['seconds']:.1f} s, {peer['seconds'] / own['seconds']:.1f}x; {same} replies equal"
-        )
+        ratio = peer["seconds"] / own["seconds"]
+        print(f"  generate, {batch} a batch: {peer['seconds']:.1f} s, {ratio:.1f}x; {same} replies equal", flush=True)
 
 
 if __name__ == "__main__":
