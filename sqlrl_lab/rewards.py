@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['execution', 'runs', 'not_a_query', 'schema_linking', 'table_recall', 'column_recall', 'ngrams', 'tag_count',
-           'soft_format', 'strict_format', 'judge', 'solved', 'plain', 'reasoning_sql', 'bounded', 'scaled', 'ranged',
-           'lifted', 'FAILED']
+           'soft_format', 'strict_format', 'judge', 'solved', 'shaped', 'plain', 'reasoning_sql', 'bounded', 'scaled',
+           'ranged', 'lifted', 'FAILED']
 
 # %% ../nbs/api/rewards.ipynb #75d87a72
 from .core.scores import FAILED, lifted, ranged, scaled, solved
@@ -20,7 +20,7 @@ from sqlrl_lab.tasks.text2sql.partial_rewards import (
     schema_linking,
     table_recall,
 )
-from .tasks.text2sql.presets import bounded, plain, reasoning_sql
+from .tasks.text2sql.presets import bounded, plain, reasoning_sql, shaped
 
 # %% ../nbs/api/rewards.ipynb #2ece10a5
 _all_ = [
@@ -36,6 +36,7 @@ _all_ = [
     "strict_format",
     "judge",
     "solved",
+    "shaped",
     "plain",
     "reasoning_sql",
     "bounded",

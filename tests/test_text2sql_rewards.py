@@ -34,6 +34,7 @@ def presets():
     return {
         "plain": rewards.plain(),
         "bounded": rewards.bounded(),
+        "shaped": rewards.shaped(),
         "reasoning_sql": rewards.reasoning_sql(),
         "judged": rewards.reasoning_sql(judge=generous, formats=True),
     }
@@ -115,7 +116,7 @@ def test_agreeing_results_share_a_vote_and_failures_abstain(task):
 
 def test_no_reward_writes_to_the_database(task):
     path = task.db_path(task.test[0])
-    before = path.read_bytes()
+    before, task.rewards = path.read_bytes(), rewards.reasoning_sql()
     for sql in ["DROP TABLE pet", f"DROP TABLE pet; {GOLD}", f"{GOLD}; DELETE FROM pet"]:
         found = parts(task, tagged_reply(sql))
         assert found["runs"] == found["execution"] == 0
@@ -124,7 +125,7 @@ def test_no_reward_writes_to_the_database(task):
 
 def test_a_query_that_times_out_is_stopped(task, monkeypatch):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
-    threads = threading.active_count()
+    threads, task.rewards = threading.active_count(), rewards.plain()
     with monkeypatch.context() as patch:
         patch.setenv("SQLRL_LAB_QUERY_TIMEOUT", "0.2")
         settings.cache_clear()

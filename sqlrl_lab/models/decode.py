@@ -52,7 +52,7 @@ def _decode(model: PreTrainedModel, replies: Replies, wave: np.ndarray, budget: 
 # %% ../../nbs/api/models/decode.ipynb #1ad1d2a2
 def tree_sample(model: PreTrainedModel, replies: Replies, budget: int, cache_budget: int) -> None:
     "Write all of `replies`."
-    order = np.array(sorted(np.flatnonzero(replies.limit), key=lambda i: list(replies.prompts[i])))
+    order = np.array(sorted(np.flatnonzero(replies.limit).tolist(), key=lambda i: list(replies.prompts[i])))
     prompts = [np.asarray(replies.prompts[i]) for i in order]
     blocks = seat(prompts)
     slots = block_width(max(map(len, prompts))) + max(map(len, blocks)) * replies.limit.max()

@@ -21,7 +21,7 @@ class Escapes:
 
         self.survives = survives
         self.needed = not all(map(survives, "<`{\n\té漢"))
-        self.opener, *spare = [c for c in "§«•»°£€#@$" if survives(c)] or "#"
+        self.opener, *spare = [c for c in "§«•»°£€#@$" if survives(c)] or ["#"]
         self.stand_ins = dict(zip("<\n", spare))
 
     def escape(self, text: str) -> str:

@@ -37,7 +37,7 @@ def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
                 setattr(owner, name, value)
 
 # %% ../../nbs/api/models/layers.ipynb #060d3f9c
-def _factors(layer: nn.Module) -> tuple[nn.Linear, Tensor, Tensor, float] | None:
+def _factors(layer: nn.Module) -> tuple[nn.Linear, Any, Any, float] | None:
     "The base layer, A, B and s, if `layer` is plain LoRA in float32."
     if type(layer) is not lora.Linear or layer.lora_variant or layer.disable_adapters or layer.merged:
         return None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
@@ -29,7 +29,7 @@ class LoRA(Config):
     "The adapter to train. `target_modules` takes what peft's does."
 
     r: PositiveInt = 16
-    lora_alpha: PositiveFloat = 32
+    lora_alpha: PositiveInt = 32
     target_modules: str | tuple[str, ...] = "all-linear"
     seed: int = 0
 

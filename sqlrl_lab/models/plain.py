@@ -102,7 +102,7 @@ def _ignores_left_padding(model: PreTrainedModel) -> bool:
 
 def plain_sample(model: PreTrainedModel, replies: Replies, cache_budget: int) -> None:
     "Write all of `replies`."
-    live = np.flatnonzero(replies.limit)
+    live: np.ndarray = np.flatnonzero(replies.limit)
     lengths = [len(replies.prompts[i]) + replies.sampling.max_completion_length for i in live]
     pads = _ignores_left_padding(model) and max(lengths) <= replies.chat.context
     for batch in batches(lengths, cache_budget // 2, equal=not pads):

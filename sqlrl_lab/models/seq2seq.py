@@ -61,7 +61,7 @@ def seq2seq_chunks(
 
 def seq2seq_sample(model: PreTrainedModel, replies: Replies, cache_budget: int) -> None:
     "Write all of `replies`. Each row holds its own keys and values for the prompt."
-    live = np.flatnonzero(replies.limit)
+    live: np.ndarray = np.flatnonzero(replies.limit)
     prompts = [replies.prompts[i] for i in live]
     for batch in _by_prompt(prompts, [len(p) + replies.limit[i] for i, p in zip(live, prompts)], cache_budget):
         starts = torch.full((len(batch), 1), _start(model), device=model.device)

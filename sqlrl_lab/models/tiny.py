@@ -46,7 +46,7 @@ _SIZES = {
     "max_position_embeddings": 8192,
     "initializer_range": 0.2,
 }
-_ENCODER_DECODER_SIZES = {
+_ENCODER_DECODER_SIZES: dict[str, dict[str, Any]] = {
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 4},
     "bart": {
         "d_model": 32,

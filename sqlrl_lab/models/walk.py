@@ -31,7 +31,8 @@ class Seam:
     def close(self) -> None:
         "Send the gradients that have piled up back through the graph before the cut, and let it go."
         if reached := [(tensor, copy.grad) for tensor, copy in self.pairs if copy.grad is not None]:
-            torch.autograd.backward(*zip(*reached))
+            tensors, gradients = zip(*reached)
+            torch.autograd.backward(tensors, gradients)
         self.pairs.clear()
 
 # %% ../../nbs/api/models/walk.ipynb #ee948a5f

@@ -9,7 +9,7 @@ __all__ = ['Recipe', 'Result']
 import copy
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -27,6 +27,7 @@ from ..runs.report import Report
 from ..runs.run import Run
 from ..runs.statistics import Estimate
 from ..tasks.text2sql import presets
+from ..tasks.text2sql.problems import Problem
 from ..tasks.text2sql.prompts import Prompt
 from ..tasks.text2sql.task import Text2SQL
 from ..training.algorithm import Algorithm, OnPolicy
@@ -42,15 +43,15 @@ class Recipe(Config):
     name: str
     size: str = ""
     variant: str = ""  # a digest of what `changed` has changed; it keeps default folders apart
-    model: str  # what `Policy.load` takes, or "tiny-" and an architecture for random weights
+    model: str  # what `Policy.load` takes, or "tiny" for random weights
     lora: LoRA | None = LoRA()
     prompt: Prompt = Prompt()  # unless the task has been given one
-    rewards: Literal["plain", "reasoning_sql", "bounded"] = "plain"  # a preset of `lab.rewards`
+    rewards: Literal["shaped", "plain", "reasoning_sql", "bounded"] = "shaped"  # a preset of `lab.rewards`
     sft: SFT | None = None
     sft_examples: PositiveInt | None = None  # by default all of the train split
-    sft_epochs: PositiveFloat | None = None  # if given, it decides `sft.max_steps`
     rl: OnPolicy
     rl_epochs: PositiveFloat | None = None  # if given, it decides `rl.max_steps`
+    rl_gold_length: PositiveInt | None = None  # RL trains only on golds of at most this many characters
     test_limit: PositiveInt | None = None  # evaluate on a fixed sample of the test split
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -78,8 +79,8 @@ def _with(config: Any, name: str, value: Any) -> Any:
 
 def _changed(recipe: Any, changes: Mapping[str, Any]) -> Any:
     for name, value in changes.items():
-        if name in ("sft.max_steps", "rl.max_steps"):
-            recipe = recipe.replace(**{name.replace(".max_steps", "_epochs"): None})
+        if name == "rl.max_steps":
+            recipe = recipe.replace(rl_epochs=None)
         for target in (
             [f"{stage}.seed" for stage in ("sft", "rl") if getattr(recipe, stage)] if name == "seed" else [name]
         ):
@@ -130,22 +131,26 @@ def _default_folder(recipe: Recipe, task: Text2SQL) -> Path:
     parts = [recipe.name, recipe.size * (recipe.size != "small"), data, f"seed-{recipe.rl.seed}" * bool(recipe.rl.seed)]
     return settings().runs_dir / "-".join(filter(None, [*parts, recipe.variant]))
 
-# %% ../../nbs/api/recipes/recipe.ipynb #962e1c1a
-def _stage(
-    task: Text2SQL, algorithm: Algorithm, examples: int | None, epochs: float | None
-) -> tuple[Text2SQL, Algorithm]:
-    task = copy.copy(task)
-    task.train = task.train[:examples] if task.name == "demo" else subset(task.train, examples)  # the demo is shuffled
-    if epochs:
-        algorithm = algorithm.replace(max_steps=math.ceil(epochs * len(task.train) / algorithm.prompts_per_step) or 1)
-    return task, algorithm
+# %% ../../nbs/api/recipes/recipe.ipynb #0733f378
+def _training_on(task: Text2SQL, problems: Sequence[Problem]) -> Text2SQL:
+    part = copy.copy(task)
+    part.train = list(problems)
+    return part
 
 
+def _stages(recipe: Recipe, task: Text2SQL) -> list[tuple[Text2SQL, Algorithm]]:
+    count, rl = recipe.sft_examples, recipe.rl
+    examples = task.train[:count] if task.name == "demo" else subset(task.train, count)  # the demo comes shuffled
+    problems = [problem for problem in task.train if len(problem.gold) <= (recipe.rl_gold_length or math.inf)]
+    if recipe.rl_epochs:
+        rl = rl.replace(max_steps=math.ceil(recipe.rl_epochs * len(problems) / rl.prompts_per_step) or 1)
+    warm_start = [(_training_on(task, examples), recipe.sft)] if recipe.sft else []
+    return [*warm_start, (_training_on(task, problems), rl)]
+
+# %% ../../nbs/api/recipes/recipe.ipynb #05de3f74
 def _run(recipe: Recipe, task: Text2SQL, out: Path, progress: bool) -> Result:
-    model = tiny_model(recipe.model[5:]) if recipe.model in ("tiny-llama", "tiny-t5") else recipe.model
-    policy = Policy.load(model, lora=recipe.lora)
-    stages = [_stage(task, recipe.sft, recipe.sft_examples, recipe.sft_epochs)] if recipe.sft else []
-    stages.append(_stage(task, recipe.rl, None, recipe.rl_epochs))
+    policy = Policy.load(tiny_model() if recipe.model == "tiny" else recipe.model, lora=recipe.lora)
+    stages = _stages(recipe, task)
     stages[0][0].trainable()  # a task with nothing to train on fails now, not after an evaluation
     how: dict[str, Any] = {"limit": recipe.test_limit, "max_completion_length": recipe.rl.max_completion_length}
     runs, reports = {}, {"base": evaluate(policy, task, progress=progress, **how)}

@@ -34,6 +34,7 @@ class Algorithm(Config):
     learning_rate: PositiveFloat = 1e-4
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeFloat = 0  # below 1, a share of max_steps
+    optim: Literal["adamw", "muon"] = "adamw"
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.999
     weight_decay: NonNegativeFloat = 0.0

@@ -26,6 +26,7 @@ from ..models.layers import checkpointed
 from ..models.logprobs import Chunk
 from ..models.weights import Trainable
 from .algorithm import Algorithm, Metrics, learning_rate
+from .muon import Muon
 
 # %% ../../nbs/api/training/learner.ipynb #38d1b6bb
 Loss = Callable[[Chunk], Mapping[str, Tensor]]
@@ -69,6 +70,13 @@ def _accelerator(policy: Trainable) -> Accelerator:
         raise ConfigError("Training runs in one process. Start it with python, or with `--num_processes 1`.")
     return accelerator
 
+
+def _optimizer(policy: Trainable, algorithm: Algorithm) -> torch.optim.Optimizer:
+    if algorithm.optim == "muon":
+        return Muon(policy.parameters(), weight_decay=algorithm.weight_decay)
+    betas = algorithm.adam_beta1, algorithm.adam_beta2
+    return torch.optim.AdamW(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay, fused=True)
+
 # %% ../../nbs/api/training/learner.ipynb #ca07aac5
 class Learner:
     "All that training changes: the policy, the optimizer, and whatever the algorithm adds."
@@ -80,9 +88,7 @@ class Learner:
         self.state: dict[str, Any] = {}  # plain values that a resumed run needs
         self.before_change: Callable[[], None] = lambda: None
         self.sampling_seconds = 0.0
-        betas = algorithm.adam_beta1, algorithm.adam_beta2
-        adam = torch.optim.AdamW(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay, fused=True)
-        self.optimizer = self.accelerator.prepare_optimizer(adam)
+        self.optimizer = self.accelerator.prepare_optimizer(_optimizer(policy, algorithm))
         algorithm.prepare(self)
 
     def act(self, conversations: Sequence[Conversation], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:

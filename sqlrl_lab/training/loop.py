@@ -105,7 +105,8 @@ def record(job: Job, step: int, episodes: Sequence[Episode], metrics: Metrics) -
     finally:
         if metrics:
             job.writer.add({"step": step, **metrics}, rows, report)
-        if bool(metrics) if evaluates(job, step) else step % algorithm.save_steps == 0 or step == algorithm.max_steps:
+        due = evaluates(job, step) or step % algorithm.save_steps == 0 or step == algorithm.max_steps
+        if due and (step or report or not job.valid):  # step 0 has nothing to lose, so it waits for its evaluation
             save(job, step, metrics.get("valid/accuracy"))
     return metrics
 

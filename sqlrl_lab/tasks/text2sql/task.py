@@ -54,7 +54,7 @@ class Text2SQL(Task):
         self.notes = notes if isinstance(notes, str) else "\n".join(f"{name}: {note}" for name, note in notes.items())
         self.dialect = checked_dialect(dialect)
         self.rules = (benchmark, "strict") if benchmark else ("strict", "witness")
-        self.rewards = presets.plain()
+        self.rewards = presets.shaped()
         self.train, self.valid, self.test = ([p for p in splits.get(s, ()) if p.db_id in databases] for s in SPLITS)
         self.missing = {s: [p for p in splits.get(s, ()) if p.db_id not in databases] for s in SPLITS}
         self._official = list(splits.get("test", ())) if benchmark else []
