@@ -28,7 +28,7 @@ def _demo() -> dict[str, Recipe]:
     brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear"}
     sft = SFT(max_steps=20, prompts_per_step=6, learning_rate=3e-3, **brisk)
     grpo = GRPO(
-        max_steps=28, prompts_per_step=16, num_mini_batches=3, learning_rate=2.5e-3, max_completion_length=64, **brisk
+        max_steps=34, prompts_per_step=16, num_mini_batches=3, learning_rate=2e-3, max_completion_length=64, **brisk
     )
     small = Recipe(name="demo", model=settings().model, sft=sft, sft_examples=12, rl=grpo, rl_gold_length=80)
     return {"smoke": _smoke(small), "small": small}
