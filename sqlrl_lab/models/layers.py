@@ -12,11 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .attention import runs_trees
 from .precision import compute_dtype
 
 # %% ../../nbs/api/models/layers.ipynb #bb5d2278
@@ -78,10 +80,43 @@ def _lora(base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Ten
     rows = x.flatten(0, -2)
     return base(rows).addmm_(rows @ a.T * scale, b.T).unflatten(0, x.shape[:-1])
 
+# %% ../../nbs/api/models/layers.ipynb #df745547
+class _Gated(torch.autograd.Function):
+    "The down projection of silu(gate) * up, through a frozen weight and its adapter."
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        product = F.silu(gate).mul_(up)
+        low = product @ a.T * scale
+        ctx.save_for_backward(gate, up, weight, a, b, low)
+        ctx.scale = scale
+        return F.linear(product, weight).addmm_(low, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gate, up, weight, a, b, low), [d_out] = ctx.saved_tensors, gradients
+        d_low, opened = d_out @ b * ctx.scale, F.silu(gate)
+        d_product, d_a = (d_out @ weight).addmm_(d_low, a), d_low.T @ (opened * up)
+        d_up = opened.mul_(d_product)
+        return torch.ops.aten.silu_backward(d_product.mul_(up), gate), d_up, None, d_a, d_out.T @ low, None
+
+
+def _mlp(mlp: Any, base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    return _Gated.apply(mlp.gate_proj(rows), mlp.up_proj(rows), base.weight, a, b, scale).unflatten(0, x.shape[:-1])
+
+# %% ../../nbs/api/models/layers.ipynb #c2d37b9d
+def _fused_layers(model: Any) -> Iterator[tuple[nn.Module, str, Callable]]:
+    gated = runs_trees(model) and model.config.hidden_act == "silu"
+    for name, layer in model.named_modules():
+        if factors := _factors(layer):
+            yield layer, "forward", partial(_lora, *factors)
+        elif gated and name.endswith(".mlp") and (factors := _factors(layer.down_proj)) and factors[0].bias is None:
+            yield layer, "forward", partial(_mlp, layer, *factors)
+
 
 def fused_lora(model: Any) -> AbstractContextManager:
-    layers = model.modules() if compute_dtype(model) == torch.float32 else []
-    return replaced((layer, "forward", partial(_lora, *f)) for layer in layers if (f := _factors(layer)))
+    return replaced(_fused_layers(model) if compute_dtype(model) == torch.float32 else [])
 
 # %% ../../nbs/api/models/layers.ipynb #6278f341
 def checkpointed(model: nn.Module) -> AbstractContextManager:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel
@@ -20,7 +19,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..core.episodes import Action
 from .draw import Replies
 from .layers import replaced
-from .logprobs import Chunk, log_softmax
+from .logprobs import Chunk, pick
 from .precision import autocast
 
 # %% ../../nbs/api/models/plain.ipynb #3b3aec0f
@@ -59,7 +58,7 @@ def read_chunk(
         (offsets[r] + t, r, starts[r] + t, i) for r, action in enumerate(actions) for t, i in enumerate(action.ids)
     ]
     index, row, position, token = torch.tensor(cells, device=model.device).T
-    logprobs = -F.nll_loss(log_softmax(logits[row, position], temperature), token, reduction="none")
+    logprobs = pick(logits[row, position], torch.arange(len(token), device=model.device), token, temperature)
     return Chunk(index, logprobs, seen[0][row, position])
 
 # %% ../../nbs/api/models/plain.ipynb #eda89408

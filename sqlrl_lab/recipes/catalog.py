@@ -28,7 +28,7 @@ def _demo() -> dict[str, Recipe]:
     brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear"}
     sft = SFT(max_steps=20, prompts_per_step=6, learning_rate=3e-3, **brisk)
     grpo = GRPO(
-        max_steps=34, prompts_per_step=16, num_mini_batches=3, learning_rate=2e-3, max_completion_length=64, **brisk
+        max_steps=28, prompts_per_step=16, num_mini_batches=3, learning_rate=2.5e-3, max_completion_length=64, **brisk
     )
     small = Recipe(name="demo", model=settings().model, sft=sft, sft_examples=12, rl=grpo, rl_gold_length=80)
     return {"smoke": _smoke(small), "small": small}
@@ -66,8 +66,8 @@ def _grpo_bird() -> dict[str, Recipe]:
     t4 = full.replace(model="Qwen/Qwen2.5-Coder-1.5B-Instruct", test_limit=300)
     t4 = t4.changed({"rl.max_steps": 250, "rl.max_completion_length": 400, "rl.save_steps": 10, "rl.eval_steps": 125})
     small = _demo()["small"].replace(name=full.name, prompt=Prompt(reply="reasoning"), rewards=full.rewards)
-    small = small.changed({"rl.max_steps": 10, "rl.prompts_per_step": 12, "rl.max_completion_length": 128})
-    small = small.replace(rl_gold_length=None, test_limit=200)
+    small = small.changed({"rl.max_steps": 8, "rl.prompts_per_step": 12, "rl.max_completion_length": 128})
+    small = small.replace(rl_gold_length=None, test_limit=150)
     return {"smoke": _smoke(small), "small": small, "t4": t4, "full": full}
 
 # %% ../../nbs/api/recipes/catalog.ipynb #f05578b7

@@ -10,6 +10,7 @@ import argparse
 import random
 import tempfile
 import time
+from concurrent.futures.process import BrokenProcessPool
 
 import torch
 from harness import hardware, in_own_process, matmul_rate, spider
@@ -70,13 +71,20 @@ def chance(prompts, **_):
     return [random.random() for _ in prompts]
 
 
-def ours(workload, model, steps=2):
+def ours(workload, model, steps=3):
+    "A step is timed from one call of the reward to the next, so it includes recording every rollout."
     policy, length = lab.Policy.load(model, device="cpu"), WORKLOADS[workload][2]
     task = workload_task(workload, policy.count_tokens)
     grpo = lab.GRPO(max_steps=steps, learning_rate=1e-6, num_generations=SAMPLES, max_completion_length=length)
-    start = time.perf_counter()
-    run = lab.train(policy, task, grpo, tempfile.mkdtemp(), [chance], progress=False)
-    seconds = (time.perf_counter() - start) / steps
+    times = []
+
+    def timed_chance(**columns):
+        times.append(time.perf_counter())
+        return chance(**columns)
+
+    run = lab.train(policy, task, grpo, tempfile.mkdtemp(), [timed_chance], progress=False)
+    seconds = (times[-1] - times[0]) / (steps - 1)
+    print(run.metrics.filter(like="time/"))
 
     head = policy.network.get_output_embeddings().weight.numel()
     body = sum(p.numel() for name, p in policy.network.model.layers.named_parameters() if "lora" not in name)
@@ -166,7 +174,11 @@ def compare_step(workload, batches, rate):
         flush=True,
     )
     for batch in batches:
-        peer = in_own_process(trl, workload, model, batch)
+        try:
+            peer = in_own_process(trl, workload, model, batch)
+        except BrokenProcessPool:
+            print(f"  TRL, {batch} a pass: killed, as when memory runs out", flush=True)
+            continue
         print(
             f"  TRL, {batch} a pass: {peer['seconds']:.1f} s, {peer['gb']:.2f} GB; "
             f"{peer['seconds'] / own['seconds']:.1f}x the time, {peer['gb'] / own['gb']:.1f}x the memory",
@@ -195,4 +207,4 @@ if __name__ == "__main__":
         if name == "evaluation":
             compare_evaluation([16, 32] if args.batch is None else args.batch)
         else:
-            compare_step(name, [2, 4, 8] if args.batch is None else args.batch, rate)
+            compare_step(name, [4, 8, 16] if args.batch is None else args.batch, rate)
