@@ -6,6 +6,7 @@ Runs are kept under runs/, so arms can be trained in separate processes, and a l
 """
 
 import sys
+import time
 
 import sqlrl_lab as lab
 from sqlrl_lab.recipes.recipe import stages
@@ -14,10 +15,11 @@ SFT_ALONE_STEPS = 130  # of 8 new examples each: as long as the warm start and G
 
 
 def trained(policy, task, algorithm, out):
+    start = time.process_time()
     run = lab.train(policy, task, algorithm, lab.settings().runs_dir / out, progress=False)
+    print(f"{out}: {time.process_time() - start:.0f} s of CPU in this call", flush=True)
     if not any(name.startswith(f"{algorithm.max_steps:07d}-test") for name in run.reports):
         lab.evaluate(policy, lab.Text2SQL.demo(), max_completion_length=64, progress=False)
-    print(f"{out}: {run.metrics.filter(like='time/').sum().sum():.0f} s of training", flush=True)
     return list(run.reports.values())[-1]
 
 
