@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM
 
 import sqlrl_lab as lab
 from sqlrl_lab.cli import main
+from sqlrl_lab.core.behaviour import behaviour
 from sqlrl_lab.core.episodes import Action
 from sqlrl_lab.models.tiny import tiny_model
 from sqlrl_lab.runs.statistics import paired, proportion
-from sqlrl_lab.core.behaviour import behaviour
 
 
 class Scripted:
