@@ -11,7 +11,7 @@ import time
 import sqlrl_lab as lab
 from sqlrl_lab.recipes.recipe import stages
 
-SFT_ALONE_STEPS = 130  # of 8 new examples each: as long as the warm start and GRPO together
+SFT_ALONE_STEPS = 130  # of 8 new examples each: about as long as the warm start and GRPO together
 
 
 def trained(policy, task, algorithm, out):
