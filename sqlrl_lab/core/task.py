@@ -88,6 +88,13 @@ class Task:
         "Right or wrong under each rule that evaluation reports, the headline first; None if it cannot be graded."
         return {"solved": outcome.solved if outcome.graded else None}
 
+    def figures(self, episodes: Sequence[Episode]) -> Mapping[str, Sequence[float] | float]:
+        """What else evaluation reports: a value for each episode, to be averaged, or one number for all of them.
+
+        The episodes are the graded ones, and their outcomes have kept only the `details` that are numbers.
+        """
+        return {}
+
     def trainable(self) -> Sequence[Any]:
         "The training problems, less any that cannot be graded."
         return self.train

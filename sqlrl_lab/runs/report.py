@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Report', 'winner', 'build_report', 'report_episodes']
 
-# %% ../../nbs/api/runs/report.ipynb #7232b5b9
+# %% ../../nbs/api/runs/report.ipynb #ffe36eaa
 import json
+import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +23,7 @@ from ..core.episodes import Episode
 from ..core.errors import ConfigError, unknown
 from ..core.files import atomic
 from ..core.task import Task
-from .statistics import Estimate, pass_at, proportion
+from .statistics import Amount, Estimate, mean, pass_at, proportion
 
 # %% ../../nbs/api/runs/report.ipynb #26e5eb5c
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,6 +45,11 @@ class Report:
     @property
     def interval(self) -> tuple[float, float]:
         return self.estimate().low, self.estimate().high
+
+    @property
+    def figures(self) -> dict[str, Estimate]:
+        "The task's own figures, with their intervals."
+        return {name: _figure(self, name, kind) for name, kind in self.about.get("figures", {}).items()}
 
     def per_problem(self, rule: str | None = None) -> pd.Series:
         "The share of each problem's samples that are right."
@@ -92,6 +98,13 @@ def _per_problem(rows: pd.DataFrame, rule: str) -> pd.Series:
     return rows[rule].astype(float).groupby(rows.problem_id, sort=False).mean().dropna()
 
 
+def _figure(report: Report, name: str, kind: str | float) -> Estimate:
+    "`kind` says how to average the column `name`, unless it is the figure itself."
+    if isinstance(kind, str):
+        return (proportion if kind == "share" else mean)(report.per_problem(name).to_numpy())
+    return Amount(kind, math.nan, math.nan, report.estimate().count)
+
+
 def _pass_at(report: Report, k: int, rule: str) -> Estimate:
     if not 1 <= k <= report.samples:
         raise ConfigError(f"pass@{k} needs an evaluation with samples={k} or more; this one has {report.samples}.")
@@ -111,10 +124,13 @@ def _summary(report: Report) -> pd.DataFrame:
     if k > 1:
         lines[f"pass@{k}"] = [report.pass_at(k, rule) for rule in rules]
         lines[f"vote of {k}"] = [report.voted(rule) for rule in rules]
+    lines |= {name: [figure] for name, figure in report.figures.items()}
     for facet in report.facets:
         for label, rows in sorted(report.rows.groupby(facet), key=lambda part: _rank(str(part[0]))):
             lines[f"{facet}: {label}"] = [Report(rows, rules).estimate(rule) for rule in rules]
-    cells = [[name, found[0].count, *map(str, found)] for name, found in lines.items()]
+    cells = [
+        [name, found[0].count, *map(str, found), *[""] * (len(rules) - len(found))] for name, found in lines.items()
+    ]
     return pd.DataFrame(cells, columns=["", "problems", *rules])
 
 
@@ -142,6 +158,20 @@ def build_report(
     rows = pd.DataFrame({"problem_id": [task.problem_id(p) for p in problems], **shown, **facets, **columns, **marked})
     return Report(rows, list(marked), list(facets), about)
 
+# %% ../../nbs/api/runs/report.ipynb #ca9de48d
+def _own_figures(task: Task, episodes: Sequence[Episode]) -> tuple[dict[str, pd.Series], dict[str, str | float]]:
+    "A column for each figure that is a mean, and the `kind` of every figure."
+    graded = [i for i, episode in enumerate(episodes) if episode.outcome.graded]
+    columns, kinds = dict[str, pd.Series](), dict[str, str | float]()
+    for name, found in (task.figures([episodes[i] for i in graded]) if graded else {}).items():
+        if isinstance(found, Sized):
+            column = pd.Series(found, graded)
+            columns[name] = column.astype(float).reindex(range(len(episodes)))
+            kinds[name] = "share" if column.dtype == bool else "mean"
+        else:
+            kinds[name] = float(found)
+    return columns, kinds
+
 # %% ../../nbs/api/runs/report.ipynb #20b28e20
 def report_episodes(
     task: Task, episodes: Sequence[Episode], marks: Sequence[Mapping], samples: int, about: Mapping[str, Any]
@@ -160,4 +190,6 @@ def report_episodes(
         "tokens": [episode.length for episode in episodes],
         "voted": [episode.sample == winners[i // samples] for i, episode in enumerate(episodes)],
     }
-    return build_report(task, [episode.problem for episode in episodes], marks, columns, about)
+    own, kinds = _own_figures(task, episodes)
+    about = {**about, "figures": kinds} if kinds else about
+    return build_report(task, [episode.problem for episode in episodes], marks, {**columns, **own}, about)

@@ -8,6 +8,7 @@ __all__ = ['T', 'EPISODES_AT_ONCE', 'fit_task', 'sampling_for', 'subset', 'play_
 # %% ../../nbs/api/training/evaluation.ipynb #a6be87b0
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -47,14 +48,15 @@ EPISODES_AT_ONCE = 512
 def play_all(
     actor: Actor, task: Task, problems: Sequence[Any], sampling: Sampling, samples: int, seed: int, progress: bool
 ) -> Iterator[tuple[Episode, Mapping[str, bool | None]]]:
-    "Each episode with its marks. Its details, which may hold whole query results, are dropped."
+    "Each episode with its marks. Of its details, which may hold whole query results, only the numbers are kept."
     size = max(1, EPISODES_AT_ONCE // samples)
     with tqdm(total=len(problems), desc="Evaluating", unit="problem", leave=False, disable=not progress) as bar:
         for start in range(0, len(problems), size):
             batch = problems[start : start + size]
             for episode in rollout(actor, task, batch, sampling, samples, key=("evaluation", seed)):
                 marks = task.marks(episode.problem, episode.outcome)
-                episode.group, episode.outcome = episode.group + start, replace(episode.outcome, details={})
+                numbers = {name: value for name, value in episode.outcome.details.items() if isinstance(value, Real)}
+                episode.group, episode.outcome = episode.group + start, replace(episode.outcome, details=numbers)
                 yield episode, dict.fromkeys(marks) if episode.outcome.status == "failed" else marks
             bar.update(len(batch))
 
