@@ -9,6 +9,7 @@ __all__ = ['Feedback', 'Env', 'SingleTurn', 'Task', 'problem_fields', 'reward_co
 # %% ../../nbs/api/core/task.ipynb #eb616b55
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -53,6 +54,7 @@ class Task:
     rewards: Sequence[Reward] = (solved,)
     max_completion_length: int = 128  # tokens in one reply, unless a call says otherwise
     stop: tuple[str, ...] = ()  # a reply ends once it has written one of these
+    private: bool = False  # its observations hold values from a user's own data, which shared files leave out
 
     def messages(self, problem: Any) -> Conversation:
         "The chat messages that the model sees first. Put what problems share at the start."
@@ -71,6 +73,10 @@ class Task:
     def step(self, envs: Sequence[Env], replies: Sequence[str]) -> list[Feedback]:
         "Advance a batch of episodes by one turn. Override it where their work can be batched."
         return [env.step(reply) for env, reply in zip(envs, replies)]
+
+    def playing(self) -> AbstractContextManager:
+        "A block around each batch of episodes, for what they need while they last."
+        return nullcontext()
 
     def fields(self, problem: Any) -> Mapping[str, Any]:
         "The problem's columns. Rewards receive them as keyword arguments."

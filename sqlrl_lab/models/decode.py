@@ -8,49 +8,50 @@ __all__ = ['tree_sample']
 # %% ../../nbs/api/models/decode.ipynb #e0fe9a97
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from .attention import hidden_states
 from .cache import SEATS, Cache, block_width, seat
 from .draw import Replies
-from .tree import Tree, build_tree
-from .walk import walk
-
-# %% ../../nbs/api/models/decode.ipynb #e72567f3
-def _prefill(model: PreTrainedModel, tree: Tree, ends: np.ndarray, budget: int) -> tuple[Cache, Tensor]:
-    layers: list[Tensor] = []
-    hidden = []
-    for piece in walk(model, tree, budget, keep_key_values=True):
-        start, stop = piece.nodes.start, piece.nodes.stop
-        layers = layers or [x.new_empty(*x.shape[:2], len(tree), x.shape[3]) for x in piece.key_values.values()]
-        for layer, key_value in piece.key_values.items():
-            layers[layer][:, :, start:stop] = key_value
-        hidden.append(piece.hidden[ends[(ends >= start) & (ends < stop)] - start])
-    return Cache(layers, model.config.num_attention_heads), torch.cat(hidden)
+from .memory import Memory, prefix_names
+from .prefill import prefill
+from .tree import build_tree
 
 # %% ../../nbs/api/models/decode.ipynb #389b13aa
-def _decode(model: PreTrainedModel, replies: Replies, wave: np.ndarray, budget: int) -> None:
+def _decode(model: PreTrainedModel, replies: Replies, wave: np.ndarray, budget: int, memory: Memory | None) -> None:
     tree = build_tree([replies.prompts[i] for i in wave])
     ends, row = np.unique([path[-1] for path in tree.paths], return_inverse=True)
-    cache, hidden = _prefill(model, tree, ends, budget)
-    live, seats, packed = np.arange(len(wave)), np.zeros(len(wave), np.int64), len(wave)
-    grown, starts = np.zeros_like(replies.ids[wave]), np.array([len(path) for path in tree.paths])
+    store, hidden = prefill(model, tree, ends, budget, memory)
+    cache, live, seats = Cache(list(store), model.config.num_attention_heads), np.arange(len(wave)), np.zeros_like(wave)
+    grown, starts, packed = np.zeros_like(replies.ids[wave]), np.array([len(path) for path in tree.paths]), live
+    del store
     for level in range(grown.shape[1]):
         logits = model.get_output_embeddings()(hidden)
         tokens, going = replies.extend(wave[live], logits, row)
         live, tokens, row = live[going], tokens[going], row[going]
-        if not len(live):
-            return
-        if not cache.room or len(live) < packed / 2 > SEATS / 2:
+        if not len(live) or not cache.room or len(live) < len(packed) / 2 > SEATS / 2:
+            if memory and level and len(ended := np.setdiff1d(packed, live)):
+                _remember(memory, cache, replies, wave[ended], grown[ended])
+            if not len(live):
+                return
             paths = [np.concatenate([tree.paths[i], grown[i, :level]]) for i in live]
-            seats[live], packed = cache.pack(seat([tree.paths[i] for i in live]), paths), len(live)
+            seats[live], packed = cache.pack(seat([tree.paths[i] for i in live]), paths), live
         _, first, row = np.unique(row * logits.shape[1] + tokens, return_index=True, return_inverse=True)
         grown[live, level] = cache.advance(seats[live], row, first)
         hidden = hidden_states(model, tokens[first], starts[live[first]] + level, cache.attend)
 
+# %% ../../nbs/api/models/decode.ipynb #ae5140a0
+def _remember(memory: Memory, cache: Cache, replies: Replies, ended: np.ndarray, grown: np.ndarray) -> None:
+    prompts, read = [replies.prompts[i] for i in ended], [replies.ids[i, : replies.length[i] - 1] for i in ended]
+    named = [prefix_names(np.concatenate([prompt, ids]))[len(prompt) :] for prompt, ids in zip(prompts, read)]
+    names, first = np.unique(np.concatenate(named), return_index=True)
+    nodes = np.concatenate([own[: len(ids)] for own, ids in zip(grown, read)])[first]
+    memory.keep(names, torch.stack([layer[:, :, cache.slot[nodes]] for layer in cache.layers]))
+
 # %% ../../nbs/api/models/decode.ipynb #1ad1d2a2
-def tree_sample(model: PreTrainedModel, replies: Replies, budget: int, cache_budget: int) -> None:
+def tree_sample(
+    model: PreTrainedModel, replies: Replies, budget: int, cache_budget: int, memory: Memory | None = None
+) -> None:
     "Write all of `replies`."
     order = np.array(sorted(np.flatnonzero(replies.limit).tolist(), key=lambda i: list(replies.prompts[i])))
     prompts = [np.asarray(replies.prompts[i]) for i in order]
@@ -58,4 +59,4 @@ def tree_sample(model: PreTrainedModel, replies: Replies, budget: int, cache_bud
     slots = block_width(max(map(len, prompts))) + max(map(len, blocks)) * replies.limit.max()
     waves = min(len(blocks), -(-len(blocks) * slots // cache_budget))
     for wave in np.array_split(np.arange(len(blocks)), waves):
-        _decode(model, replies, order[blocks[wave[0]][0] : blocks[wave[-1]][-1] + 1], budget)
+        _decode(model, replies, order[blocks[wave[0]][0] : blocks[wave[-1]][-1] + 1], budget, memory)

@@ -31,9 +31,10 @@ from pydantic import (
     ValidationError,
 )
 
+from ..core.calls import plain
 from ..core.config import Config
 from ..core.digests import digest
-from ..core.episodes import Action, Conversation, Sampling
+from ..core.episodes import Action, Conversation, Sampling, cut_at_stop
 from ..core.errors import ConfigError, StopRun
 from ..core.files import write_json
 from ..core.settings import settings
@@ -71,7 +72,7 @@ def _request(url: str, conversation: Conversation, sampling: Sampling, seed: int
     host = urlsplit(url).hostname or ""
     limit = "max_completion_tokens" if host.endswith((".openai.com", ".azure.com")) else "max_tokens"
     fields = {
-        "messages": [dict(message) for message in conversation],
+        "messages": [dict(message) for message in plain(conversation)],
         limit: sampling.max_completion_length,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p if sampling.top_p < 1 else None,
@@ -83,8 +84,7 @@ def _request(url: str, conversation: Conversation, sampling: Sampling, seed: int
 
 # %% ../../nbs/api/models/endpoint.ipynb #62b9cf76
 def _stopped(action: Action, stop: Sequence[str]) -> Action:
-    ends = [action.text.index(string) + len(string) for string in stop if string in action.text]
-    return Action(action.text[: min(ends)]) if ends else action
+    return Action(cut_at_stop(action.text, stop)) if any(string in action.text for string in stop) else action
 
 # %% ../../nbs/api/models/endpoint.ipynb #e20a6b01
 class _Budget:

@@ -10,7 +10,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..core.episodes import Action, Conversation, Sampling
+from ..core.episodes import Action, Conversation, Sampling, steady
 from ..core.errors import ConfigError, LabError
 from ..models.layers import checkpointed
 from ..models.logprobs import Chunk
@@ -90,6 +90,9 @@ class Learner:
         self.sampling_seconds = 0.0
         self.optimizer = self.accelerator.prepare_optimizer(_optimizer(policy, algorithm))
         algorithm.prepare(self)
+
+    def steady(self) -> AbstractContextManager:
+        return steady(self.policy)
 
     def act(self, conversations: Sequence[Conversation], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
         "The policy's, timed."
