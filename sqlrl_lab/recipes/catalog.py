@@ -6,79 +6,26 @@
 __all__ = ['RECIPES', 'recipe']
 
 # %% ../../nbs/api/recipes/catalog.ipynb #7ad170d4
-from collections.abc import Callable
-from typing import Any
+from importlib import import_module
 
 from ..core.errors import unknown
-from ..core.settings import settings
-from ..models.loading import LoRA
 from ..models.precision import gpu_memory
 from .recipe import Recipe
-from ..tasks.text2sql.prompts import Prompt
-from ..training.grpo import GRPO
-from ..training.sft import SFT
 
-# %% ../../nbs/api/recipes/catalog.ipynb #9c5f1ae3
-def _smoke(small: Recipe) -> Recipe:
-    steps = {"sft.max_steps": 2, "rl.max_steps": 2, "rl.prompts_per_step": 2, "rl.max_completion_length": 16}
-    return small.changed({"model": "tiny", "test_limit": 8, **steps})
-
-# %% ../../nbs/api/recipes/catalog.ipynb #fcc7fe37
-def _demo() -> dict[str, Recipe]:
-    brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear"}
-    sft = SFT(max_steps=20, prompts_per_step=6, learning_rate=3e-3, **brisk)
-    grpo = GRPO(
-        max_steps=28, prompts_per_step=16, num_mini_batches=3, learning_rate=2.5e-3, max_completion_length=64, **brisk
-    )
-    small = Recipe(name="demo", model=settings().model, sft=sft, sft_examples=12, rl=grpo, rl_gold_length=80)
-    return {"smoke": _smoke(small), "small": small}
-
-# %% ../../nbs/api/recipes/catalog.ipynb #8b2448a8
-_PUBLISHED_GRPO = GRPO(
-    prompts_per_step=6,
-    num_generations=5,
-    loss_type="grpo",
-    beta=0.04,
-    temperature=0.9,
-    max_completion_length=800,
-    learning_rate=5e-5,
-    adam_beta2=0.99,
-    weight_decay=0.1,
-    warmup_steps=0.1,
-    lr_scheduler_type="cosine",
-    max_grad_norm=0.1,
-    gradient_checkpointing=True,
-    save_steps=250,
-    eval_steps=250,
-)
-
-# %% ../../nbs/api/recipes/catalog.ipynb #b16c7ef9
-def _grpo_bird() -> dict[str, Recipe]:
-    full = Recipe(
-        name="grpo-bird",
-        model="Qwen/Qwen2.5-Coder-3B-Instruct",
-        lora=LoRA(r=16, lora_alpha=16),
-        prompt=Prompt(schema="ddl", examples=3, descriptions=True, reply="reasoning", max_tokens=1700),
-        rewards="reasoning_sql",
-        rl=_PUBLISHED_GRPO,
-        rl_epochs=3,
-    )
-    t4 = full.replace(model="Qwen/Qwen2.5-Coder-1.5B-Instruct", test_limit=300)
-    t4 = t4.changed({"rl.max_steps": 250, "rl.max_completion_length": 400, "rl.save_steps": 10, "rl.eval_steps": 125})
-    small = _demo()["small"].replace(name=full.name, prompt=Prompt(reply="reasoning"), rewards=full.rewards)
-    small = small.changed({"rl.max_steps": 8, "rl.prompts_per_step": 12, "rl.max_completion_length": 128})
-    small = small.replace(rl_gold_length=None, test_limit=150)
-    return {"smoke": _smoke(small), "small": small, "t4": t4, "full": full}
-
-# %% ../../nbs/api/recipes/catalog.ipynb #f05578b7
-RECIPES: dict[str, Callable[[], dict[str, Recipe]]] = {"demo": _demo, "grpo-bird": _grpo_bird}
+# %% ../../nbs/api/recipes/catalog.ipynb #67a48e28
+# Each recipe's module in this folder, and the function there that gives its sizes.
+RECIPES = {
+    "demo": ("text2sql", "demo"),
+    "grpo-bird": ("text2sql", "grpo_bird"),
+}
 
 
 def recipe(name: str, size: str | None = None) -> Recipe:
     "A built-in recipe. By default its size is `small` without a GPU, `t4` on a small one and `full` on a large one."
     if name not in RECIPES:
         raise unknown("recipe", name, RECIPES)
-    sizes = RECIPES[name]()
+    module, function = RECIPES[name]
+    sizes = getattr(import_module(f"sqlrl_lab.recipes.{module}"), function)()
     if size is None:
         suits = "full" if gpu_memory() > 35e9 else "t4" if gpu_memory() > 14e9 else "small"
         size = suits if suits in sizes else "small"
