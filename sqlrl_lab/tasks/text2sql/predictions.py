@@ -14,7 +14,7 @@ from pathlib import Path
 from ...core.errors import DataError
 from ...core.files import atomic
 from .problems import Problem
-from .text_files import read_text
+from ..text_files import read_text
 
 # %% ../../../nbs/api/tasks/text2sql/predictions.ipynb #57a6aba8
 _PIECE = re.compile(r"""'(?:[^']|'')*+'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)

@@ -17,7 +17,7 @@ from typing import Any
 from ...core.errors import DataError, unknown
 from .answers import translated
 from .problems import SPLITS, Problem, Splits, carve
-from .text_files import parquet_file, read_csv, read_text
+from ..text_files import parquet_file, read_csv, read_text
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #261b759c
 NAMES = {

@@ -20,7 +20,7 @@ from ...core.files import atomic
 from ...core.settings import settings
 from ...sql.text import quote
 from .cells import ColumnReader
-from .text_files import parquet_file, read_csv
+from ..text_files import parquet_file, read_csv
 
 # %% ../../../nbs/api/tasks/text2sql/tables.ipynb #685d6c84
 Contents = tuple[Sequence[str], Sequence[str], Iterable[Sequence[object]]]  # names, SQL types and rows
