@@ -18,6 +18,7 @@ _HOMES = {
     "runs.report": ["Report"],
     "tasks.text2sql.task": ["Text2SQL"],
     "tasks.text2sql.prompts": ["Prompt"],
+    "tasks.cleaning.task": ["DataCleaning"],
     "sql.verify": ["verify"],
     "models.policy": ["Policy"],
     "models.loading": ["LoRA"],
