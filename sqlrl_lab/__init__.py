@@ -19,6 +19,7 @@ _HOMES = {
     "tasks.text2sql.task": ["Text2SQL"],
     "tasks.text2sql.prompts": ["Prompt"],
     "tasks.cleaning.task": ["DataCleaning"],
+    "tasks.repair.task": ["SQLRepair"],
     "sql.verify": ["verify"],
     "models.policy": ["Policy"],
     "models.loading": ["LoRA"],

@@ -18,7 +18,7 @@ from .core.errors import ConfigError, LabError, unknown
 
 # %% ../nbs/api/cli.ipynb #450c8120
 # The built-in tasks, and the class of each.
-TASKS = {"text2sql": "Text2SQL", "cleaning": "DataCleaning"}
+TASKS = {"text2sql": "Text2SQL", "repair": "SQLRepair", "cleaning": "DataCleaning"}
 
 
 def named_task(name: str) -> Any:

@@ -17,6 +17,7 @@ from .recipe import Recipe
 RECIPES = {
     "demo": ("text2sql", "demo"),
     "grpo-bird": ("text2sql", "grpo_bird"),
+    "grpo-repair": ("repair", "sizes"),
     "grpo-cleaning": ("cleaning", "sizes"),
 }
 
