@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import runs_trees
@@ -59,10 +60,15 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return lambda x: linear(x, packed, bias, "none", [], "")
 
 
+_gelu = partial(F.gelu, approximate="tanh")  # one kernel, where T5 and GPT-2 spell out eight
+
+
 def _packed_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Callable]]:
     if factors := _factors(module):
         base, a, b, scale = factors
         yield module, "forward", _packed(base.weight.addmm(b, a, alpha=scale), base.bias)
+    elif type(module) is NewGELUActivation:
+        yield module, "forward", _gelu
     elif type(module) is nn.Linear and module.weight.dtype == torch.float32:
         yield module, "forward", _packed(module.weight, module.bias)
     else:
@@ -111,6 +117,8 @@ def _fused_layers(model: Any) -> Iterator[tuple[nn.Module, str, Callable]]:
     for name, layer in model.named_modules():
         if factors := _factors(layer):
             yield layer, "forward", partial(_lora, *factors)
+        elif type(layer) is NewGELUActivation:
+            yield layer, "forward", _gelu
         elif gated and name.endswith(".mlp") and (factors := _factors(layer.down_proj)) and factors[0].bias is None:
             yield layer, "forward", partial(_mlp, layer, *factors)
 

@@ -7,19 +7,22 @@ __all__ = ['seq2seq_chunks', 'seq2seq_sample']
 
 # %% ../../nbs/api/models/seq2seq.ipynb #25e71fe5
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..core.episodes import Action
 from .draw import Replies
+from .layers import replaced
 from .logprobs import Chunk
-from .plain import batches, generate, padded, read_chunk
+from .plain import batches, padded, read_chunk, takes
 from .precision import autocast
 
 # %% ../../nbs/api/models/seq2seq.ipynb #b8b0d4bb
@@ -32,14 +35,33 @@ def _by_prompt(prompts: Sequence[Sequence[int]], replies: Sequence[int], budget:
     return ([i for g in batch for i in groups[g]] for batch in batches(sizes, budget))
 
 # %% ../../nbs/api/models/seq2seq.ipynb #92048202
-def _encoded(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> dict[str, Any]:
-    "The decoder's inputs for these rows."
-    distinct, states = list(dict.fromkeys(map(tuple, prompts))), {}
-    for batch in batches([len(prompt) for prompt in distinct], 512 if model.device.type == "cpu" else 8192):
-        hidden = model.get_encoder()(**padded([distinct[i] for i in batch], model)).last_hidden_state
-        states.update({distinct[i]: row[: len(distinct[i])] for i, row in zip(batch, hidden)})
-    outputs: Any = pad_sequence([states[tuple(prompt)] for prompt in prompts], batch_first=True)
-    return {"encoder_outputs": BaseModelOutput(outputs), "attention_mask": padded(prompts, model)["attention_mask"]}
+def _encoded(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> Tensor:
+    "[tokens of all the prompts, hidden]"
+    states = {}
+    for batch in batches([len(prompt) for prompt in prompts], 512 if model.device.type == "cpu" else 8192):
+        with autocast(model):
+            hidden = model.get_encoder()(**padded([prompts[i] for i in batch], model)).last_hidden_state
+        states.update({i: row[: len(prompts[i])] for i, row in zip(batch, hidden)})
+    return torch.cat([states[i] for i in range(len(prompts))])
+
+# %% ../../nbs/api/models/seq2seq.ipynb #206793a4
+_CROSS = ("EncDecAttention.k", "EncDecAttention.v", "encoder_attn.k_proj", "encoder_attn.v_proj")
+
+
+@contextmanager
+def _read_once(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> Iterator[dict[str, Any]]:
+    "The decoder's inputs for rows with these prompts."
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    states, first = _encoded(model, distinct), dict(zip(distinct, np.cumsum([0, *map(len, distinct)]).tolist()))
+    places, mask = padded([range(first[tuple(p)], first[tuple(p)] + len(p)) for p in prompts], model).values()
+
+    def once(project: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda _: F.embedding(places, project(states))
+
+    layers = [layer for name, layer in model.named_modules() if name.endswith(_CROSS)]
+    with replaced([(layer, "forward", once(layer.forward)) for layer in layers]):
+        rows: Any = F.embedding(places, states)
+        yield {"encoder_outputs": BaseModelOutput(rows), "attention_mask": mask}
 
 
 def _start(model: PreTrainedModel) -> int:
@@ -50,13 +72,33 @@ def _start(model: PreTrainedModel) -> int:
 def seq2seq_chunks(
     model: PreTrainedModel, actions: Sequence[Action], temperature: float, budget: int
 ) -> Iterator[Chunk]:
-    offsets = np.cumsum([0, *(len(a.ids) for a in actions)])
-    for batch in _by_prompt([a.prompt_ids for a in actions], [len(a.ids) for a in actions], budget):
-        chosen = [actions[i] for i in batch]
-        with autocast(model):
-            inputs = _encoded(model, [a.prompt_ids for a in chosen])
-        inputs["decoder_input_ids"] = padded([[_start(model), *a.ids[:-1]] for a in chosen], model)["input_ids"]
-        yield read_chunk(model, inputs, chosen, offsets[batch], [0] * len(batch), temperature)
+    offsets, same = np.cumsum([0, *(len(a.ids) for a in actions)]), defaultdict(list)
+    for i, action in enumerate(actions):
+        same[tuple(action.prompt_ids), tuple(action.ids)].append(i)
+    prompts, replies = zip(*same)
+    for batch in _by_prompt(prompts, [len(reply) for reply in replies], budget):
+        rows, chosen = zip(*((row, i) for row, b in enumerate(batch) for i in same[prompts[b], replies[b]]))
+        with _read_once(model, [prompts[b] for b in batch]) as inputs:
+            inputs["decoder_input_ids"] = padded([[_start(model), *replies[b][:-1]] for b in batch], model)["input_ids"]
+            taken = [actions[i] for i in chosen]
+            yield read_chunk(model, inputs, taken, offsets[list(chosen)], rows, [0] * len(rows), temperature)
+
+# %% ../../nbs/api/models/seq2seq.ipynb #437d42e1
+def _decode(model: PreTrainedModel, replies: Replies, held: np.ndarray, inputs: dict[str, Any]) -> None:
+    tokens, live = np.full(len(held), _start(model)), np.arange(len(held))
+    cache = "cache" if takes(model, "cache") else "past_key_values"  # its name depends on the version of transformers
+    while len(live):
+        if len(live) < 0.75 * len(held):
+            kept = torch.as_tensor(live, device=model.device)
+            inputs[cache].batch_select_indices(kept)
+            inputs["encoder_outputs"] = BaseModelOutput(inputs["encoder_outputs"][0][kept])
+            inputs["attention_mask"] = inputs["attention_mask"][kept]
+            held, tokens, live = held[live], tokens[live], np.arange(len(live))
+        output = model(
+            **inputs, decoder_input_ids=torch.as_tensor(tokens, device=model.device)[:, None], use_cache=True
+        )
+        tokens[live], going = replies.extend(held[live], output.logits[live, -1], np.arange(len(live)))
+        inputs[cache], live = output.past_key_values, live[going]
 
 
 def seq2seq_sample(model: PreTrainedModel, replies: Replies, cache_budget: int) -> None:
@@ -64,6 +106,5 @@ def seq2seq_sample(model: PreTrainedModel, replies: Replies, cache_budget: int) 
     live: np.ndarray = np.flatnonzero(replies.limit)
     prompts = [replies.prompts[i] for i in live]
     for batch in _by_prompt(prompts, [len(p) + replies.limit[i] for i, p in zip(live, prompts)], cache_budget):
-        starts = torch.full((len(batch), 1), _start(model), device=model.device)
-        inputs = {**_encoded(model, [prompts[i] for i in batch]), "decoder_input_ids": starts}
-        generate(model, replies, live[batch], inputs, decoder_start_token_id=_start(model))
+        with _read_once(model, [prompts[i] for i in batch]) as inputs:
+            _decode(model, replies, live[batch], inputs)
