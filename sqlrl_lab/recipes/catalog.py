@@ -17,6 +17,8 @@ from .recipe import Recipe
 RECIPES = {
     "demo": ("text2sql", "demo"),
     "grpo-bird": ("text2sql", "grpo_bird"),
+    "ppo-spider": ("text2sql", "ppo_spider"),
+    "ppdpp": ("dialogue", "sizes"),
     "grpo-repair": ("repair", "sizes"),
     "grpo-cleaning": ("cleaning", "sizes"),
 }
