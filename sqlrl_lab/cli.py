@@ -18,7 +18,7 @@ from .core.errors import ConfigError, LabError, unknown
 
 # %% ../nbs/api/cli.ipynb #450c8120
 # The built-in tasks, and the class of each.
-TASKS = {"text2sql": "Text2SQL", "repair": "SQLRepair", "cleaning": "DataCleaning"}
+TASKS = {"text2sql": "Text2SQL", "repair": "SQLRepair", "cleaning": "DataCleaning", "dialogue": "Dialogue"}
 
 
 def named_task(name: str) -> Any:
@@ -44,6 +44,7 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     one.add_argument("--spider", metavar="ROOT", help="Spider, in its official layout")
     one.add_argument("--bird", metavar="ROOT", help="BIRD, in its official layout")
     one.add_argument("--files", nargs=2, metavar=("DATABASE", "QUESTIONS"), help="your own database and questions")
+    one.add_argument("--dialogue", nargs=2, metavar=("NAME", "ROOT"), help="esc, cima, cb or a .toml, and its cases")
     one.add_argument("--task", metavar="NAME", help=f"{', '.join(TASKS)}, or MODULE:NAME for your own")
     group.add_argument("--mini-dev", action="store_true", help="with --bird, test on Mini-Dev")
     group.add_argument("--resplit", type=int, metavar="SEED", help="split all the questions anew")
@@ -52,10 +53,12 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
 def _task(args: argparse.Namespace) -> Any:
     if args.mini_dev and not args.bird:
         raise ConfigError("--mini-dev goes with --bird ROOT.")
-    if args.task and args.resplit is not None:
-        raise ConfigError("--resplit goes with text-to-SQL data, not with --task.")
+    if (args.task or args.dialogue) and args.resplit is not None:
+        raise ConfigError("--resplit goes with text-to-SQL data, not with --task or --dialogue.")
     if args.task:
         task = named_task(args.task)
+    elif args.dialogue:
+        task = lab.Dialogue.load(*args.dialogue, *getattr(args, "roles", ()))
     elif args.spider:
         task = lab.Text2SQL.spider(args.spider)
     elif args.bird:
@@ -76,19 +79,23 @@ def _setting(text: str) -> tuple[str, Any]:
 
 # %% ../nbs/api/cli.ipynb #8a493599
 def _train(args: argparse.Namespace) -> None:
-    data = (getattr(args, name, None) for name in ("task", "spider", "bird", "files", "mini_dev"))
+    data = (getattr(args, name, None) for name in ("task", "dialogue", "spider", "bird", "files", "mini_dev"))
     task = _task(args) if any(data) or getattr(args, "resplit", None) is not None else None
     changes = {name: getattr(args, name) for name in ("model", "seed") if getattr(args, name) is not None}
     print(lab.recipe(args.recipe, args.size).changed({**changes, **dict(args.set)}).run(task, args.out))
+
+
+def _local(args: argparse.Namespace) -> Any:
+    from sqlrl_lab.models.planner import load_policy
+
+    return load_policy(args.policy, args.checkpoint)
 
 
 def _eval(args: argparse.Namespace) -> None:
     task = _task(args)
     if args.predictions and (args.split != "test" or args.limit):
         raise ConfigError("--predictions needs the whole test split: leave out --split and --limit.")
-    policy = (
-        lab.Endpoint(args.policy, args.url) if args.url else lab.Policy.load(args.policy, checkpoint=args.checkpoint)
-    )
+    policy = lab.Endpoint(args.policy, args.url) if args.url else _local(args)
     report = lab.evaluate(policy, task, args.split, limit=args.limit, samples=args.samples)
     print(report)
     if args.predictions:
@@ -112,6 +119,7 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", help="a model, an adapter or a run; with --url, the name of a model there")
     parser.add_argument("--checkpoint", help="of a run: last, best or a step")
     parser.add_argument("--url", help="an OpenAI-compatible endpoint")
+    parser.add_argument("--roles", nargs=3, default=(), metavar=("SYSTEM", "USER", "CRITIC"), help="with --dialogue")
     parser.add_argument("--split", default="test", choices=["train", "valid", "test"])
     parser.add_argument("--limit", type=int, help="evaluate a fixed sample of this many problems")
     parser.add_argument("--samples", type=int, default=1, help="more than 1 adds pass@k and a vote")

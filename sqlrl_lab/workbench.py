@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'ask', 'score']
 
-# %% ../nbs/api/workbench.ipynb #dfd67c00
+# %% ../nbs/api/workbench.ipynb #f1bad0ad
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,19 @@ def _expect(value: Any, kind: type, example: str) -> None:
         raise ConfigError(f"Expected something like {example}, and got {value!r:.80}.")
 
 
+def _episodes(task: Task, algorithm: "Algorithm") -> int:
+    "The most that a whole run plays, with its evaluations."
+    evaluations = 1 + -(-algorithm.max_steps // algorithm.eval_steps) if algorithm.eval_steps else 0
+    each_step = algorithm.prompts_per_step * getattr(algorithm, "num_generations", 1)
+    return algorithm.max_steps * each_step + evaluations * min(len(task.valid), algorithm.max_eval_problems)
+
+
+def _announce(task: Task, episodes: int) -> None:
+    if requests := task.requests(episodes):
+        message = "The task will send at most %s requests to endpoints, for %s episodes. Cached ones are not sent."
+        logging.getLogger("sqlrl_lab").warning(message, f"{requests:,}", f"{episodes:,}")
+
+# %% ../nbs/api/workbench.ipynb #0a14a992
 def _curve(run: Run, show: bool) -> None:
     "Draw the run's curve into its folder unless it is up to date, and show it if this is a notebook."
     path = run.path / "curve.png"
@@ -62,6 +76,8 @@ def train(
     _expect(algorithm, Algorithm, "lab.GRPO() as the algorithm")
     if rewards is not None and (callable(rewards) or not all(map(callable, rewards))):
         raise ConfigError("`rewards` must be a list of functions, such as [*task.rewards, mine].")
+    task = task if algorithm.on_policy else task.supervised()
+    _announce(task, _episodes(task, algorithm))
     run = run_training(policy, task, algorithm, out, rewards, progress)
     _curve(run, progress)
     return run
@@ -70,9 +86,9 @@ def train(
 def _actor(policy: Actor | str | os.PathLike) -> Any:
     if not isinstance(policy, str | os.PathLike):
         return policy
-    from sqlrl_lab.models.policy import Policy
+    from sqlrl_lab.models.planner import load_policy
 
-    return Policy.load(policy)
+    return load_policy(policy)
 
 
 def evaluate(
@@ -99,6 +115,7 @@ def evaluate(
         subset(getattr(task, split), limit),
         sampling_for(task, actor, temperature=temperature, **sampling),
     )
+    _announce(task, len(problems) * samples)
     report, _ = assess(actor, task, problems, split, drawn, samples, seed, progress)
     if split == "test" and getattr(actor, "run", None) and is_run(actor.run):
         store_report(Run(actor.run), actor.fingerprint(), task, problems, report)

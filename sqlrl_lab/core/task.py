@@ -54,6 +54,7 @@ class Task:
     rewards: Sequence[Reward] = (solved,)
     max_completion_length: int = 128  # tokens in one reply, unless a call says otherwise
     stop: tuple[str, ...] = ()  # a reply ends once it has written one of these
+    best_by: str = "accuracy"  # or one of its `figures`: the best checkpoint has the most of it on the valid split
     private: bool = False  # its observations hold values from a user's own data, which shared files leave out
 
     def messages(self, problem: Any) -> Conversation:
@@ -104,6 +105,14 @@ class Task:
     def trainable(self) -> Sequence[Any]:
         "The training problems, less any that cannot be graded."
         return self.train
+
+    def supervised(self) -> "Task":
+        "The task that SFT trains on in this one's place."
+        return self
+
+    def requests(self, episodes: int) -> int:
+        "The most requests that this many episodes make the task send to endpoints."
+        return 0
 
     def fingerprint(self, problems: Sequence[Any]) -> Mapping[str, Any]:
         "All that decides how `problems` play and are graded, as JSON values. A run resumes only if it is unchanged."

@@ -50,7 +50,8 @@ def store_report(run: Run, weights: str, task: Task, problems: Sequence[Any], re
     steps = [kept.step for kept in run.checkpoints if kept.weights.split("-")[0] == weights.split("-")[0]]
     if steps and os.access(run.path, os.W_OK):
         grading = behaviour(type(task), without=("train", "valid", "test", "rewards", "messages")), report.rules
-        data = [task.fields(problem) for problem in problems], task.fingerprint(problems).get("databases")
+        judged = task.fingerprint(problems)
+        data = [task.fields(problem) for problem in problems], judged.get("databases", judged.get("world"))
         drawn = [report.about["sampling"][name] for name in ("temperature", "top_p", "top_k")]
         asked = digest(grading, data, drawn, report.samples, report.about["seed"])
         report.save(run.path / "reports" / f"{steps[-1]:07d}-test-{asked[:6]}.parquet")
