@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FREE', 'shards', 'Run']
 
-# %% ../../nbs/api/runs/run.ipynb #11d1ce1a
+# %% ../../nbs/api/runs/run.ipynb #1b37020d
 import os
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from .shards import SCHEMA
 # %% ../../nbs/api/runs/run.ipynb #a149f213
 def shards(folder: Path, kind: str) -> dict[Path, range]:
     "The shards of `kind`, metrics or rollouts, in order, each with its steps."
-    found = sorted((folder / kind).glob("[0-9]" * 7 + "-" + "[0-9]" * 7 + ".*"))
+    found = sorted((folder / kind).glob("[0-9]" * 7 + "-" + "[0-9]" * 7 + ".*"), key=str)
     return {path: range(int(path.name[:7]), int(path.name[8:15]) + 1) for path in found}
 
 # %% ../../nbs/api/runs/run.ipynb #a313aba4
@@ -109,6 +109,7 @@ def _rollouts(run: Run, step: int | None, split: str, full: bool) -> pd.DataFram
         WHERE split = $1 AND step = coalesce($2, step) ORDER BY step, "group", sample"""
     rows = _query(paths, sql, (split, step)).to_pandas(maps_as_pydicts="strict")
     parts, facets = (pd.DataFrame(rows.pop(name).tolist()) for name in ("parts", "facets"))
+    rows = rows.drop(columns=facets.columns.intersection(["question", "db_id"]))
     return rows.join(parts.astype(float).add_prefix("rewards/")).join(
         facets.rename(columns=lambda n: n + "_" * (n in rows))
     )

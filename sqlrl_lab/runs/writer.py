@@ -48,14 +48,14 @@ _LIBRARIES = ("sqlrl-lab", "torch", "transformers", "peft", "accelerate", "sqlgl
 
 
 class Writer:
-    def __init__(self, folder: Path, config: Mapping[str, Any], weights: Sequence[str] = ()):
-        "`weights` are the fingerprints that the run's checkpoints have had so far."
+    def __init__(self, folder: Path, config: Mapping[str, Any], weights: Sequence[str] = (), private: bool = True):
+        "`weights` are the fingerprints that the run's checkpoints have had so far. `private` is the task's."
         self.folder, self.flushed = folder, 0.0
         self.metrics: list[dict[str, Any]] = []
         self.rollouts: list[dict[str, Any]] = []
         versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
         self.header: dict[str, Any] = {"format": FORMAT, "config": config, "versions": versions}
-        self.header.update(weights=list(weights), writer=secrets.token_hex(8))
+        self.header.update(weights=list(weights), writer=secrets.token_hex(8), private=bool(private))
         write_json(folder / "run.json", self.header)
         _discard_after(folder, max((checkpoint.step for checkpoint in list_checkpoints(folder)), default=-1))
 

@@ -53,7 +53,7 @@ class Answer:
 
     def _repr_html_(self) -> str:
         result = text("Error", self.error) if self.error else table("Rows", self.columns, self.rows)
-        return to_html([code("Query", self.sql), result])
+        return to_html([code("Query", self.sql, "sql"), result])
 
 
 def answer_of(reply: str, db_path: Path, dialect: str = "sqlite") -> Answer:

@@ -9,7 +9,7 @@ __all__ = ['LARGE_BYTES', 'grade_reply', 'mark', 'gold_error']
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...core.display import code
+from ...core.display import code, diff
 from ...core.scores import Outcome
 from ...sql.execute import Database, run, run_afresh
 from ...sql.verify import gold_facts, verify, vote_key
@@ -20,6 +20,7 @@ def grade_reply(reply: str, gold: str, db_path: Path, witness: bool = True) -> O
     sql = extract_sql(reply)
     verdict = verify(sql, gold, db_path, rule="witness" if witness else "strict")
     lucky = verdict.lucky and not gold_facts(gold, db_path).trivial
+    against_gold = code("Gold", gold, "sql") if verdict.match else diff("From gold to this query", gold, sql, "sql")
     return Outcome(
         solved=verdict.match or lucky,
         status="lucky" if lucky else verdict.status,
@@ -28,7 +29,7 @@ def grade_reply(reply: str, gold: str, db_path: Path, witness: bool = True) -> O
         answer=sql,
         vote=vote_key(verdict.pred),
         details={"sql": sql, "verdicts": verdict, "db_path": db_path},
-        display=[code("Query", sql), code("Gold", gold), *verdict.blocks()],
+        display=[code("Query", sql, "sql"), against_gold, *verdict.blocks()],
     )
 
 # %% ../../../nbs/api/tasks/text2sql/grading.ipynb #43bbf0e0

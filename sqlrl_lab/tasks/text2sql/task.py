@@ -58,7 +58,7 @@ class Text2SQL(Task):
         self.train, self.valid, self.test = ([p for p in splits.get(s, ()) if p.db_id in databases] for s in SPLITS)
         self.missing = {s: [p for p in splits.get(s, ()) if p.db_id not in databases] for s in SPLITS}
         self._official = list(splits.get("test", ())) if benchmark else []
-        self._chosen, self._prompt = prompt, Prompt()
+        self._chosen, self._prompt, self._private = prompt, Prompt(), not benchmark
         self._count: CountTokens = estimate_tokens
         self._gold_errors: dict[tuple[str, Database], str] = {}
         self._measured: dict[Problem, Rendered] = {}
@@ -72,7 +72,7 @@ class Text2SQL(Task):
         for row in demo_questions():
             extra = {"kind": row["kind"], "novel": row["novel"]}
             splits[row["split"]].append(Problem(row["id"], row["question"], row["gold"], "demo", extra=extra))
-        return cls({"demo": Catalog(path)}, splits, name="demo", **options)
+        return _changed(cls({"demo": Catalog(path)}, splits, name="demo", **options), _private=False)
 
     @classmethod
     def spider(cls, root: str | Path, **options: Any) -> Self:
@@ -140,6 +140,15 @@ class Text2SQL(Task):
     def prompt(self, prompt: Prompt) -> None:
         _use_prompt(self, prompt)
         self._chosen = prompt
+
+    @property
+    def private(self) -> bool:
+        "True unless the data is the demo's or a benchmark's."
+        return self._private
+
+    @private.setter
+    def private(self, private: bool) -> None:
+        self._private = private
 
     def db_path(self, problem: Problem) -> Path:
         return _catalog(self, problem.db_id).path
