@@ -42,7 +42,7 @@ def _outcome(env: "CleaningEnv") -> Outcome:
         vote=frozenset(
             (at, row and tuple(row.values())) for at, row in env.edits.items() if row != env.problem.rows[at]
         ),
-        details={"issues": issues, "fixed": found.fixed, "damaged": found.damaged, "calls": env.calls},
+        details={"share_fixed": found.fixed / issues, "damaged": found.damaged, "calls": env.calls},
         display=OnDemand(partial(_after, env.problem, env.log, env.private), range(len(env.log) + 1)),
     )
 

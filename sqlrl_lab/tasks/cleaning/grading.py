@@ -69,7 +69,7 @@ DAMAGE_COST = 0.05
 @ranged(unsolved=(0, 1), solved=(1, 1))
 def fixed(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
     "The share of the issues that are fixed."
-    return [outcome.details.get("fixed", 0) / outcome.details.get("issues", 1) for outcome in outcomes]
+    return [outcome.details.get("share_fixed", 0.0) for outcome in outcomes]
 
 
 def damage(outcomes: Sequence[Outcome], **_: Any) -> list[float]:

@@ -12,7 +12,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
-from ...core.digests import digest
 from ...core.episodes import Conversation, Episode
 from ...core.errors import ConfigError
 from ...core.task import Task
@@ -91,15 +90,8 @@ class DataCleaning(Task):
     def solution(self, problem: Problem) -> list[str]:
         return solve(problem)
 
-    def fields(self, problem: Problem) -> dict[str, Any]:
-        return {"id": problem.id, "table": problem.table}
-
     def facets(self, problem: Problem) -> dict[str, str]:
         return {"table": problem.table}
 
     def figures(self, episodes: Sequence[Episode]) -> dict[str, list[float]]:
         return _figures(episodes)
-
-    def fingerprint(self, problems: Sequence[Problem]) -> dict[str, Any]:
-        problems = list(problems)
-        return {**super().fingerprint(problems), "answers": digest([[vars(i) for i in p.issues] for p in problems])}
