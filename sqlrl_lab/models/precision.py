@@ -5,15 +5,19 @@
 # %% auto #0
 __all__ = ['pick_device', 'gpu_memory', 'pick_dtype', 'compute_dtype', 'autocast']
 
-# %% ../../nbs/api/models/precision.ipynb #c5805397
+# %% ../../nbs/api/models/precision.ipynb #38c31cf2
+import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-# %% ../../nbs/api/models/precision.ipynb #452b5916
+# %% ../../nbs/api/models/precision.ipynb #82869996
 def pick_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+    "Under `accelerate launch`, each process takes a GPU of its own."
+    if torch.cuda.is_available():
+        return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 def gpu_memory() -> int:

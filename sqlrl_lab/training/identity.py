@@ -52,8 +52,9 @@ def run_config(
     splits: Mapping[str, Sequence[Any]],  # the problems that the run uses
 ) -> dict[str, Any]:
     data = {split: task.fingerprint(problems) for split, problems in splits.items() if problems}
+    chosen = {name: value for name, value in algorithm.to_dict().items() if name != "report_to"}
     config = {
-        "algorithm": {"name": type(algorithm).__name__, **algorithm.to_dict()},
+        "algorithm": {"name": type(algorithm).__name__, **chosen},
         "policy": policy.describe(),
         "start": policy.fingerprint(),
         "task": {"name": type(task).__name__, "max_completion_length": task.max_completion_length, **data},

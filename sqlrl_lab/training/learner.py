@@ -5,53 +5,78 @@
 # %% auto #0
 __all__ = ['Loss', 'Learner']
 
-# %% ../../nbs/api/training/learner.ipynb #c90c8736
+# %% ../../nbs/api/training/learner.ipynb #72f94237
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..core.episodes import Action, Conversation, Sampling, steady
 from ..core.errors import ConfigError, LabError
+from ..models.budgets import halve, retrying
 from ..models.layers import checkpointed
+from ..models.loading import require_bitsandbytes
 from ..models.logprobs import Chunk
-from ..models.weights import Trainable
+from ..models.weights import Trainable, gather_chunks
 from .algorithm import Algorithm, Metrics, learning_rate
 from .muon import Muon
+from .processes import add_gradients, everyone, share
 
 # %% ../../nbs/api/training/learner.ipynb #38d1b6bb
 Loss = Callable[[Chunk], Mapping[str, Tensor]]
 
 
 def _accumulate(learner: "Learner", actions: Sequence[Action], loss: Loss, temperature: float) -> Metrics:
+    "The gradient and the sums over this process's share of `actions`."
+    learner.policy.model.zero_grad()
+    learner.optimizer.zero_grad()
     sums: dict[str, Any] = Counter()
-    offsets = np.cumsum([0, *(len(action.ids) for action in actions)])
-    cuts = np.linspace(0, len(actions), learner.algorithm.gradient_accumulation_steps + 1).astype(int)
-    with checkpointed(learner.policy.model) if learner.algorithm.gradient_checkpointing else nullcontext():
+    offsets, own = np.cumsum([0, *(len(action.ids) for action in actions)]), share(len(actions))
+    cuts = np.linspace(own.start, own.stop, learner.algorithm.gradient_accumulation_steps + 1).astype(int)
+    with torch.enable_grad(), checkpointed(learner.policy.model) if learner.checkpointing else nullcontext():
         for start, stop in pairwise(cuts):
             for chunk in learner.policy.chunks(actions[start:stop], temperature):
                 found = loss(Chunk(chunk.index + int(offsets[start]), chunk.logprobs, chunk.hidden))
-                learner.accelerator.backward(found["loss"])
+                learner.scaler.scale(found["loss"]).backward()
                 for name, value in found.items():
                     sums[name] += value.detach()
     return {name: float(value) for name, value in sums.items()}
 
+# %% ../../nbs/api/training/learner.ipynb #55a640a0
+def _relieve(learner: "Learner", actions: Sequence[Action]) -> str:
+    longest = max((len(action.prompt_ids) + len(action.ids) for action in actions), default=0)
+    if learner.checkpointing or getattr(learner.policy, "token_budget", 0) > max(longest, 256):
+        return halve(learner.policy, "token_budget")
+    learner.checkpointing = True
+    return "gradient checkpointing"
+
+
+def _gradient(learner: "Learner", actions: Sequence[Action], loss: Loss, temperature: float) -> Metrics:
+    "The gradient and the sums over all of `actions`, in every process."
+    accumulate, relieve = partial(_accumulate, learner, actions, loss, temperature), partial(_relieve, learner, actions)
+    parts = [part for part in everyone(lambda: retrying(accumulate, relieve)) if part]
+    add_gradients(_weights(learner))
+    return {name: sum(part[name] for part in parts) for name in (parts[0] if parts else ())}
+
+
+def _weights(learner: "Learner") -> list[Tensor]:
+    return [weight for group in learner.optimizer.param_groups for weight in group["params"]]
+
 # %% ../../nbs/api/training/learner.ipynb #5b062cb4
 def _apply(learner: "Learner", loss: float, step: int) -> Metrics:
-    weights = [weight for group in learner.optimizer.param_groups for weight in group["params"]]
-    if scaler := learner.accelerator.scaler:
-        scaler.unscale_(learner.optimizer.optimizer)
-    norm = float(nn.utils.clip_grad_norm_(weights, learner.algorithm.max_grad_norm))
-    if not math.isfinite(loss) or (not math.isfinite(norm) and not (scaler and scaler.get_scale() > 1)):
+    learner.scaler.unscale_(learner.optimizer)
+    norm = float(nn.utils.clip_grad_norm_(_weights(learner), learner.algorithm.max_grad_norm))
+    if not math.isfinite(loss) or (not math.isfinite(norm) and learner.scaler.get_scale() <= 1):
         raise LabError(
             f"Step {step} has a loss of {loss} and a gradient norm of {norm}, so training has stopped with the last "
             "sound weights. Try a lower learning_rate, or smaller rewards, in a new run."
@@ -59,36 +84,43 @@ def _apply(learner: "Learner", loss: float, step: int) -> Metrics:
     for group in learner.optimizer.param_groups:
         group["lr"] = learning_rate(learner.algorithm, step) * group.get("lr_scale", 1)
     learner.before_change()
-    learner.optimizer.step()
+    learner.scaler.step(learner.optimizer)
+    learner.scaler.update()
     return {"grad_norm": norm} if math.isfinite(norm) else {"skipped_updates": 1}
 
-# %% ../../nbs/api/training/learner.ipynb #4c811c0d
-def _accelerator(policy: Trainable) -> Accelerator:
-    accelerator, half = Accelerator(device_placement=False), policy.describe().get("precision") == "float16"
-    accelerator.scaler = torch.amp.GradScaler(policy.device.type) if half else None
-    if accelerator.num_processes > 1:
-        raise ConfigError("Training runs in one process. Start it with python, or with `--num_processes 1`.")
-    return accelerator
+# %% ../../nbs/api/training/learner.ipynb #97c1f387
+def _scaler(policy: Trainable) -> torch.amp.GradScaler:
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.describe().get("precision") == "float16")
+    scaler.scale(torch.zeros((), device=policy.device))  # starts it, even in a process that has no loss to scale
+    return scaler
 
 
 def _optimizer(policy: Trainable, algorithm: Algorithm) -> torch.optim.Optimizer:
     if algorithm.optim == "muon":
         return Muon(policy.parameters(), weight_decay=algorithm.weight_decay)
     betas = algorithm.adam_beta1, algorithm.adam_beta2
-    return torch.optim.AdamW(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay, fused=True)
+    if algorithm.optim == "adamw":
+        return torch.optim.AdamW(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay, fused=True)
+    require_bitsandbytes(f"optim={algorithm.optim!r}")
+    from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
+
+    kind = AdamW8bit if algorithm.optim == "adamw_8bit" else PagedAdamW8bit
+    return kind(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay)
 
 # %% ../../nbs/api/training/learner.ipynb #ca07aac5
 class Learner:
     "All that training changes: the policy, the optimizer, and whatever the algorithm adds."
 
     def __init__(self, policy: Trainable, algorithm: Algorithm):
-        self.policy, self.algorithm, self.accelerator = policy, algorithm, _accelerator(policy)
+        if "true" in (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")):
+            raise ConfigError("This engine keeps a whole model in each process. Launch it without DeepSpeed or FSDP.")
+        self.policy, self.algorithm, self.checkpointing = policy, algorithm, algorithm.gradient_checkpointing
         self.reference: list[Tensor] = []  # a snapshot of the starting weights, if the algorithm needs one
         self.heads = nn.ModuleDict()  # trained beside the policy
         self.state: dict[str, Any] = {}  # plain values that a resumed run needs
         self.before_change: Callable[[], None] = lambda: None
         self.sampling_seconds = 0.0
-        self.optimizer = self.accelerator.prepare_optimizer(_optimizer(policy, algorithm))
+        self.optimizer, self.scaler = _optimizer(policy, algorithm), _scaler(policy)
         algorithm.prepare(self)
 
     def steady(self) -> AbstractContextManager:
@@ -101,19 +133,25 @@ class Learner:
         self.sampling_seconds += time.perf_counter() - start
         return actions
 
+    def read(
+        self, actions: Sequence[Action], temperature: float, take: Callable[[Chunk], Tensor] = lambda c: c.logprobs
+    ) -> Tensor:
+        "[ids of all the actions, ...], what `take` finds in each chunk, without gradients. Processes share the work."
+        own = partial(gather_chunks, self.policy, actions[share(len(actions))], temperature, take)
+        parts = everyone(lambda: retrying(own, partial(halve, self.policy, "token_budget")).cpu())
+        return torch.cat(parts).to(self.policy.device)
+
     def update(self, actions: Sequence[Action], loss: Loss, step: int, temperature: float = 1.0) -> Metrics:
         "One optimizer step on `loss` over the tokens of `actions`. With no tokens, nothing changes."
-        self.policy.model.zero_grad()
         try:
-            with torch.enable_grad():
-                sums = _accumulate(self, actions, loss, temperature)
+            sums = _gradient(self, actions, loss, temperature)
             return {**sums, **_apply(self, sums["loss"], step)} if sums else {"loss": 0.0}
         finally:
             self.optimizer.zero_grad()
 
     def save(self, folder: Path) -> None:
         self.policy.save(folder)
-        scaler = self.accelerator.scaler.state_dict() if self.accelerator.scaler else None
+        scaler = self.scaler.state_dict() or None
         saved = {"optimizer": self.optimizer.state_dict(), "heads": self.heads.state_dict(), "scaler": scaler}
         with (folder / "learner.pt").open("wb") as file:
             torch.save({**saved, "state": self.state}, file)
@@ -124,5 +162,5 @@ class Learner:
         self.optimizer.load_state_dict(saved["optimizer"])
         self.heads.load_state_dict(saved["heads"])
         self.state = saved["state"]
-        if self.accelerator.scaler and saved["scaler"]:
-            self.accelerator.scaler.load_state_dict(saved["scaler"])
+        if saved["scaler"]:
+            self.scaler.load_state_dict(saved["scaler"])
