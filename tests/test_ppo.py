@@ -178,3 +178,42 @@ def test_spider_survives_t5s_tokenizer_and_the_question_is_never_cut(flan, data)
         assert flan.chat.decode(action.ids) == problem.gold  # capitals in literals too
         assert problem.question in flan.chat.decode(action.prompt_ids) and len(action.prompt_ids) <= 128
     assert not {p.db_id for p in [*task.train, *task.valid]} & {p.db_id for p in task.test}
+
+
+def test_the_recipe_gives_sft_and_ppo_one_prompt_and_targets_that_keep_their_case():
+    recipe, policy = lab.recipe("ppo-spider", "full"), tiny_policy("t5")
+    (sft_task, _), (ppo_task, ppo) = recipe.stages(recipe.prepared(lab.Text2SQL.demo()))
+    problem = next(p for p in sft_task.train if "'London'" in p.gold)
+    [shown] = lab.SFT().episodes(Learner(policy, lab.SFT()), sft_task, [problem], [], 1)
+    [played] = ppo.replace(max_completion_length=2).episodes(Learner(policy, ppo), ppo_task, [problem], [], 1)
+    assert shown.steps[0].action.prompt_ids == played.steps[0].action.prompt_ids
+    assert policy.chat.decode(shown.steps[0].action.ids) == problem.gold
+    assert ppo.early_stop_kl == 0.02 and ppo.load_best_model_at_end
+
+
+def test_bonuses_never_bring_a_wrong_query_to_the_full_reward():
+    task = lab.Text2SQL.demo()
+    task.rewards = lab.rewards.bounded()
+    for problem in task.train[:20]:
+        empty = task.score(
+            problem, f"{problem.gold.split(' LIMIT')[0]} LIMIT 0"
+        )  # it runs, and names all that gold does
+        assert (empty.total, task.score(problem, problem.gold).total) == pytest.approx((0.6, 1))
+    assert task.score(problem, "I cannot say").total == -1
+
+
+def test_a_failed_update_stops_the_run(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("the update failed")
+
+    monkeypatch.setattr("sqlrl_lab.training.ppo.value_loss", fail)
+    with pytest.raises(RuntimeError, match="the update failed"):
+        lab.train(tiny_policy("t5"), Letters(), lab.PPO(max_steps=2), tmp_path, progress=False)
+
+
+def test_the_recipe_runs_on_spider_after_a_warm_up_without_schemas(data, tmp_path):
+    recipe = lab.recipe("ppo-spider", "smoke").changed({"schemaless_steps": 1, "databases": ["bike_1", "farm"]})
+    result = recipe.run(lab.Text2SQL.spider(data / "spider"), tmp_path, progress=False)
+    assert list(result.reports) == ["base", "warm-up", "SFT", "PPO"]
+    schemas = [lab.Policy.load(run).trained_with["prompt"]["schema"] for run in result.runs.values()]
+    assert schemas == ["none", "compact", "compact"]

@@ -57,17 +57,25 @@ def _json_call(reply: str, start: int) -> tuple[Call, int]:
         return Call("", error="The arguments must be a JSON object."), end
     return Call(str(found["name"]), named=named), end
 
+
+def _tagged_call(name: str, body: str) -> Call:
+    return Call(name, named=dict(re.findall(r"<parameter=(\w+)>\n?(.*?)\n?</parameter>", body, flags=re.DOTALL)))
+
 # %% ../../nbs/api/core/calls.ipynb #f231a0ec
-_START = re.compile(r'^[ \t`]*((\w+)\(.*)|\{\s*"name"', re.MULTILINE)
+_START = re.compile(r'^[ \t`]*((\w+)\(.*)|<function=(\w+)>((?s:.*?))(?:</function>|\Z)|\{\s*"name"', re.MULTILINE)
 
 
 def read_calls(reply: str) -> Iterator[Call]:
     reply = re.sub(r"\A.*?</think>[ \t]*$|\A\s*<think>(?:.*?</think>|.*)", "", reply, flags=re.DOTALL | re.MULTILINE)
     position = 0
     while found := _START.search(reply, position):
-        call, position = (
-            (_plain_call(found[2], found[1]), found.end()) if found[1] else _json_call(reply, found.start())
-        )
+        if found[1] or found[3]:
+            call, position = (
+                _plain_call(found[2], found[1]) if found[1] else _tagged_call(found[3], found[4]),
+                found.end(),
+            )
+        else:
+            call, position = _json_call(reply, found.start())
         yield call
 
 # %% ../../nbs/api/core/calls.ipynb #443ed74e

@@ -33,7 +33,7 @@ class Chat:
 
     @cached_property
     def native_tools(self) -> bool:
-        return has_tools(self.tokenizer, self.options, self.tokenizer.decode(self.ends[:1]))
+        return has_tools(self.tokenizer, self.options)
 
     def encode(self, conversations: Sequence[Conversation]) -> list[list[int]]:
         "The ids of each prompt."
@@ -122,4 +122,4 @@ def in_own_form(chat: Chat, conversation: Conversation, reply: str) -> str:
     if not calls or any(call.error or call.name not in names for call in calls):
         return reply
     named = [Call(c.name, named={**dict(zip(names[c.name], c.positional)), **c.named}) for c in calls]
-    return native_calls(chat.tokenizer, named, chat.options, chat.tokenizer.decode(chat.ends[:1]))
+    return native_calls(chat.tokenizer, named, chat.options)

@@ -33,46 +33,53 @@ def has_system_role(tokenizer: Any) -> bool:
     except TemplateError:  # how a template says that it has none
         return False
 
-# %% ../../nbs/api/models/templates.ipynb #146faad6
+# %% ../../nbs/api/models/templates.ipynb #f6a09c38
+_ASKED = [{"role": "user", "content": "?"}]
+_ANSWERED = [*_ASKED, {"role": "assistant", "content": "REPLY-PROBE"}]
+
+
+def _closing(tokenizer: Any) -> str:
+    return tokenizer.apply_chat_template(_ANSWERED, tokenize=False).rpartition("REPLY-PROBE")[2]
+
+
 def end_tokens(tokenizer: Any, model: Any) -> list[int]:
     "The ids that end a reply. The first is the one that a demonstration ends with."
     ends = [tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)]
     if tokenizer.chat_template:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY-PROBE"}]
-        after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("REPLY-PROBE")[2]
-        closing = tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
+        closing = tokenizer.encode(_closing(tokenizer).strip(), add_special_tokens=False)[:1]
         ends = [i for i in closing if i in tokenizer.added_tokens_decoder] + ends
     return [int(i) for i in dict.fromkeys(ends) if i is not None]
 
-# %% ../../nbs/api/models/templates.ipynb #f6a09c38
-_ASKED = [{"role": "user", "content": "?"}]
-
-
+# %% ../../nbs/api/models/templates.ipynb #4a48399f
 def after_reply(tokenizer: Any, messages: Conversation, options: Mapping[str, Any]) -> str:
     "The text from the end of one reply, through `messages`, to the start of the next."
-    probe = [*_ASKED, {"role": "assistant", "content": "REPLY-PROBE"}, *messages]
-    return render(tokenizer, probe, options).partition("REPLY-PROBE")[2]
+    return render(tokenizer, [*_ANSWERED, *messages], options).partition("REPLY-PROBE")[2]
 
 # %% ../../nbs/api/models/templates.ipynb #7ad863ad
-def native_calls(tokenizer: Any, calls: Sequence[Call], options: Mapping[str, Any], end: str) -> str:
-    "`calls`, whose arguments are all named, as a reply in the template's own form. `end` closes a turn."
+def native_calls(tokenizer: Any, calls: Sequence[Call], options: Mapping[str, Any]) -> str:
+    "`calls`, whose arguments are all named, as a reply in the template's own form."
     made = [{"type": "function", "function": {"name": call.name, "arguments": dict(call.named)}} for call in calls]
     turns = [*_ASKED, {"role": "assistant", "content": "", "tool_calls": made}]
-    whole = tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    try:
+        whole = tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    except TemplateError:
+        if len(calls) == 1:
+            raise
+        return "\n".join(native_calls(tokenizer, [call], options) for call in calls)  # it takes one at a time
     reply = whole.partition(render(tokenizer, _ASKED, options))[2]
-    return reply.rpartition(end)[0] or reply
+    return reply.removesuffix(_closing(tokenizer))
 
 # %% ../../nbs/api/models/templates.ipynb #63ba18bb
 _TOOLS = '[{"type": "function", "function": {"name": "PROBE", "description": "?", "parameters": {"properties": {}}}}]'
 
 
-def has_tools(tokenizer: Any, options: Mapping[str, Any], end: str) -> bool:
-    calls = [Call("first", named={"row": 1}), Call("second", named={"text": "a"})]
+def has_tools(tokenizer: Any, options: Mapping[str, Any]) -> bool:
+    calls = [Call("look", named={"word": "a"})]
     try:
         return (
             "PROBE" in render(tokenizer, [{**_ASKED[0], "tools": _TOOLS}], options)
             and "RESULT" in after_reply(tokenizer, [{"role": "tool", "content": "RESULT"}], options)
-            and list(read_calls(native_calls(tokenizer, calls, options, end))) == calls
+            and list(read_calls(native_calls(tokenizer, calls, options))) == calls
         )
     except (TemplateError, TypeError):  # how a template fails on a turn that it does not know
         return False
