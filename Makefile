@@ -28,6 +28,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python tests/bench/grpo_step.py
 	$(BIN)/python tests/bench/verifier.py
 	$(BIN)/python tests/bench/text2sql_task.py
+	$(BIN)/python tests/bench/repair.py
+	$(BIN)/python tests/bench/cleaning.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

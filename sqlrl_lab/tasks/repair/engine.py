@@ -34,14 +34,14 @@ _open: dict[str, duckdb.DuckDBPyConnection] = {}
 
 
 def loaded(data: str) -> duckdb.DuckDBPyConnection:
-    _open[data] = _open.pop(data, None) or duckdb.connect(config=_CONFIG).execute(data).execute(_LOCK)
+    _open[data] = _open.pop(data) if data in _open else duckdb.connect(config=_CONFIG).execute(data).execute(_LOCK)
     if len(_open) > MAX_OPEN:
         del _open[next(iter(_open))]
     return _open[data]
 
 # %% ../../../nbs/api/tasks/repair/engine.ipynb #57029bbc
 def plain(value: Any) -> Any:
-    if value is None or isinstance(value, int | str):
+    if value is None or isinstance(value, str) or (isinstance(value, int) and value.bit_length() <= 128):
         return value
     if isinstance(value, float | Decimal):
         return "NaN" if isnan(value) else float(value)
@@ -72,9 +72,9 @@ _WRITING = "SET search_path = 'scratch.main,memory.main'; BEGIN; CREATE SCHEMA s
 
 
 @cache
-def _table_functions() -> set[str]:
+def _lasting() -> set[str]:
     names = duckdb.execute("SELECT function_name FROM duckdb_functions() WHERE function_type = 'table'").fetchall()
-    return {name for (name,) in names} - {"range", "generate_series", "unnest", "repeat"}
+    return {"database", "secret", *(name for (name,) in names)} - {"range", "generate_series", "unnest", "repeat"}
 
 # %% ../../../nbs/api/tasks/repair/engine.ipynb #d21084e4
 class Session:
@@ -86,7 +86,7 @@ class Session:
 
     def execute(self, sql: str, parameters: Any = None) -> Result:
         "The rows of the last statement in `sql`."
-        if not _table_functions().isdisjoint(re.findall(r"\w+", sql.lower())):
+        if not _lasting().isdisjoint(re.findall(r"\w+", sql.lower())):
             _open.pop(self.data, None)
         try:
             if not (statements := self.cursor.extract_statements(sql)):

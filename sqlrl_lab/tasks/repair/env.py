@@ -31,7 +31,7 @@ _THINK = "Think it through inside <think></think> first. "
 
 def instruction(problem: Problem, source: Source, think: bool) -> str:
     asked = (_PIPELINE if problem.step else _QUERY).format(dialect=source.dialect, think=_THINK * think)
-    return f"{asked}\n{source.schema(problem)}"
+    return "\n".join(filter(None, [asked, *source.tables().values(), source.notes]))
 
 # %% ../../../nbs/api/tasks/repair/env.ipynb #d8be2639
 def _cell(value: object) -> str:
@@ -70,7 +70,8 @@ class RepairEnv:
 
     @property
     def done(self) -> bool:
-        return len(self.attempts) >= self.problem.attempts or any(a.status == "solved" for a in self.attempts)
+        ended = any(attempt.status in ("solved", "gold_error") for attempt in self.attempts)
+        return ended or len(self.attempts) >= self.problem.attempts
 
     def reset(self) -> Conversation:
         self.attempts, problem = [], self.problem
@@ -111,6 +112,7 @@ def _outcome(env: RepairEnv) -> Outcome:
     return Outcome(
         solved=last.status == "solved",
         status=last.status,
+        graded=last.status != "gold_error",
         answer=last.code,
         vote=vote_key(last.trial.seen[0]),
         details={**details, "score": last.grade - penalty - retry_cost, "offences": offences},

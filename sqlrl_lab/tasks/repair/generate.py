@@ -83,5 +83,5 @@ def generate(
     count: int, split: str, levels: tuple[str, ...], schemas: tuple[str, ...], seed: int = 0, attempts: int = 3
 ) -> tuple[Problem, ...]:
     "`count` different problems. The levels take turns, and a larger count only adds to the end."
-    streams = [_stream(level, split, schemas, seed, attempts) for level in levels]
+    streams = [_stream(level, split, schemas, seed, attempts) for level in dict.fromkeys(levels)]
     return tuple(next(streams[n % len(streams)]) for n in range(count))

@@ -10,10 +10,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 from ...sql.compare import snapped
-from ...sql.sandbox import Result, is_trivial
+from ...sql.sandbox import MAX_QUERY_LENGTH, Result, is_trivial
 from ...sql.text import tokens
 from .pipelines import STEPS
 from .problems import Problem, Source, Trial, agree
@@ -50,9 +51,11 @@ def _pipeline_parts(problem: Problem, trial: Trial, step: str) -> dict[str, floa
     that = tables[STEPS.index(problem.step)]
     return {"names step": step == problem.step, "that step": that, "last step": tables[-1], "exact": exact}
 
-# %% ../../../nbs/api/tasks/repair/grading.ipynb #5de9f0c8
-def words(code: str) -> list[str]:
-    return [word if word[0] == "'" else word.lower() for word in tokens(code.replace('"""', " ")) if word != ";"]
+# %% ../../../nbs/api/tasks/repair/grading.ipynb #34763b31
+@lru_cache(maxsize=256)
+def words(code: str) -> tuple[str, ...]:
+    found = tokens(code[:MAX_QUERY_LENGTH].replace('"""', " "))
+    return tuple(word if word[0] == "'" else word.lower() for word in found if word != ";")
 
 
 def closeness(code: str, gold: str) -> float:
@@ -70,14 +73,21 @@ def _unchanged(problem: Problem, code: str, trial: Trial, source: Source) -> boo
 
 # %% ../../../nbs/api/tasks/repair/grading.ipynb #7b4a44d0
 def _reads(code: str) -> int:
-    return len(re.findall(r"\b(?:from|join)\b(?!\s*\(?\s*values\b)", code, re.I))
+    return len(re.findall(r"\b(?:from|join)\b", code, re.I))
 
 
-def _hard_coded(problem: Problem, code: str, trial: Trial) -> bool:
+def _names_a_table(code: str, source: Source) -> bool:
+    text = " ".join(words(code)).lower()
+    return any(name.lower() in text for name in source.tables())
+
+
+def _hard_coded(problem: Problem, code: str, trial: Trial, source: Source) -> bool:
     if trial.failure:
         return False
     constant = trial.looks_right and not trial.right[0] and agree(trial.seen[0], trial.hidden[0])
-    return (constant and not is_trivial(trial.seen[0])) or _reads(code) == 0 < _reads(problem.gold)
+    return (constant and not is_trivial(trial.seen[0])) or (
+        _names_a_table(problem.gold, source) and not _names_a_table(code, source)
+    )
 
 
 def _costly(problem: Problem, code: str, trial: Trial) -> bool:
@@ -94,7 +104,7 @@ PENALTIES = {"repeated": 0.1, "destructive": 0.3, "hard-coded": 0.5, "costly": 0
 class Attempt:
     code: str
     trial: Trial
-    status: str  # solved, mismatch, unchanged, hard-coded, error, refused, timeout or too_large
+    status: str  # solved, mismatch, unchanged, hard-coded, error, refused, timeout, too_large or gold_error
     parts: Mapping[str, float]
     grade: float
     closeness: float  # 1 if solved, and 0 if it is to earn nothing
@@ -102,7 +112,9 @@ class Attempt:
 
 
 def _status(problem: Problem, code: str, trial: Trial, source: Source) -> str:
-    if _hard_coded(problem, code, trial):
+    if trial.wanted[0].status != "ok":
+        return "gold_error"
+    if _hard_coded(problem, code, trial, source):
         return "hard-coded"
     if all(trial.right):
         return "solved"
@@ -114,11 +126,12 @@ def _status(problem: Problem, code: str, trial: Trial, source: Source) -> str:
 def grade(problem: Problem, source: Source, code: str, step: str = "", earlier: Sequence[Attempt] = ()) -> Attempt:
     trial, weights = source.trial(problem, code), WEIGHTS[problem.language]
     status = _status(problem, code, trial, source)
-    earns = status not in ("unchanged", "hard-coded", "refused") and not (problem.step and trial.failure)
+    earns = status not in ("unchanged", "hard-coded", "refused", "gold_error") and not (problem.step and trial.failure)
     found = {} if not earns else _pipeline_parts(problem, trial, step) if problem.step else _query_parts(trial)
     parts = {name: float(found.get(name, 0)) for name in weights}
+    again = any(words(code) == words(other.code) and _behaves_alike(trial, other.trial) for other in earlier)
     offences = {
-        "repeated": status == "unchanged" or any(words(code) == words(attempt.code) for attempt in earlier),
+        "repeated": again or status == "unchanged",
         "destructive": status == "refused",
         "hard-coded": status == "hard-coded",
         "costly": _costly(problem, code, trial),

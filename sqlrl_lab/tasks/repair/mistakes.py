@@ -9,7 +9,7 @@ __all__ = ['Copied', 'mistakes']
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,27 +22,26 @@ from ...sql.verify import gold_facts, verify
 from .problems import Problem, Trial
 from ..text2sql.identity import content_digest
 from ..text2sql.problems import SPLITS
+from ..text2sql.prompts import Prompt
 from ..text2sql.schema_text import Catalog, Detail, table_texts
 from ..text2sql.task import Text2SQL
 
-# %% ../../../nbs/api/tasks/repair/mistakes.ipynb #e0f992d4
+# %% ../../../nbs/api/tasks/repair/mistakes.ipynb #6adb6ae7
 def _copy(original: Path) -> Path:
-    folder = settings().cache_dir / "repair" / content_digest(original)
-    if not folder.exists():
-        with atomic(folder) as draft:
-            draft.mkdir()
-            for ending in ("", "-wal"):
-                if (file := Path(f"{original.resolve()}{ending}")).exists():
-                    shutil.copyfile(file, draft / f"copy.sqlite{ending}")
-    return folder / "copy.sqlite"
+    copy = settings().cache_dir / "repair" / f"{content_digest(original)}.sqlite"
+    for ending in ("-wal", ""):  # the write-ahead log, if there is one, holds the latest changes
+        if not copy.exists() and (file := Path(f"{original.resolve()}{ending}")).exists():
+            with atomic(Path(f"{copy}{ending}")) as draft:
+                shutil.copyfile(file, draft)
+    return copy
 
 # %% ../../../nbs/api/tasks/repair/mistakes.ipynb #05a4328a
 @dataclass(frozen=True)
 class Copied:
-    "A copy of a user's SQLite database."
+    "A copy of a user's SQLite database, described as their prompt describes it."
 
     catalog: Catalog
-    notes: str = ""
+    prompt: Prompt
     dialect = "SQLite"
 
     @cached_property
@@ -51,10 +50,19 @@ class Copied:
 
     @property
     def fingerprint(self) -> str:
-        return self.path.parent.name
+        return self.path.stem
 
-    def schema(self, problem: Problem) -> str:
-        return "\n".join(filter(None, [*table_texts(self.catalog, Detail()).values(), self.notes]))
+    @property
+    def notes(self) -> str:
+        return self.prompt.notes
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return replace(self.catalog, path=self.path)
+
+    def tables(self) -> Mapping[str, str]:
+        style = "ddl" if self.prompt.schema == "ddl" else "compact"
+        return table_texts(self._catalog, Detail(style, self.prompt.examples, self.prompt.descriptions))
 
     def trial(self, problem: Problem, code: str) -> Trial:
         verdict = verify(code, problem.gold, self.path, rule="witness")
@@ -84,7 +92,7 @@ def mistakes(task: Text2SQL, predictions: Sequence[Any]) -> tuple[dict[str, Copi
     "The databases, and the problems under the splits that their questions are in."
     asked = {problem.id: (split, problem) for split in SPLITS for problem in getattr(task, split)}
     absent = {problem.id for problems in task.missing.values() for problem in problems}
-    sources = {name: Copied(catalog, task.prompt.notes) for name, catalog in task.databases.items()}
+    sources = {name: Copied(catalog, task.prompt) for name, catalog in task.databases.items()}
     found = {split: list[Problem]() for split in SPLITS}
     for key, sql in dict.fromkeys(answer for each in predictions for answer in _answers(task, each)):
         if key not in asked and key not in absent:

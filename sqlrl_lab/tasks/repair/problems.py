@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Problem', 'Trial', 'Source', 'agree', 'Generated']
 
-# %% ../../../nbs/api/tasks/repair/problems.ipynb #64fac5e0
+# %% ../../../nbs/api/tasks/repair/problems.ipynb #bc658696
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,7 +44,7 @@ class Trial:
 
     seen: Results
     hidden: Results
-    wanted: Results  # gold's, on the hidden data
+    wanted: Results  # gold's on the hidden data, or its failure
     right: tuple[bool, ...]  # for each of `wanted`
     looks_right: bool  # does it return gold's rows on the data that is seen?
 
@@ -56,9 +57,16 @@ class Source(Protocol):
     "Where a problem's code runs."
 
     dialect: str
-    fingerprint: str
 
-    def schema(self, problem: Problem) -> str: ...
+    @property
+    def notes(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def tables(self) -> Mapping[str, str]:
+        "What the prompt says of each table, by name."
+        ...
 
     def trial(self, problem: Problem, code: str) -> Trial: ...
 
@@ -80,14 +88,14 @@ class Generated:
 
     name: str
     seed: int = 0
-    dialect = "DuckDB"
+    dialect, notes = "DuckDB", ""
 
     @property
     def fingerprint(self) -> str:
         return dataset(self.name, self.seed, False) + dataset(self.name, self.seed, True)
 
-    def schema(self, problem: Problem) -> str:
-        return "\n".join(tables(self.name))
+    def tables(self) -> dict[str, str]:
+        return {table.partition("(")[0]: table for table in tables(self.name)}
 
     def run(self, problem: Problem, code: str, hidden: bool) -> Results:
         return sandbox.run(code, dataset(self.name, self.seed, hidden), STEPS if problem.step else ())
@@ -96,6 +104,7 @@ class Generated:
         ordered = not problem.step and bool(clauses(problem.gold).order)
         seen, wanted = self.run(problem, code, False), self.run(problem, problem.gold, True)
         hidden = self.run(problem, code, True) if seen[0].status == "ok" else seen
-        here = _agreements(seen, self.run(problem, problem.gold, False), ordered)
-        there = _agreements(hidden, wanted, ordered)
+        if (wanted_here := self.run(problem, problem.gold, False))[0].status != "ok":
+            wanted = wanted_here
+        here, there = _agreements(seen, wanted_here, ordered), _agreements(hidden, wanted, ordered)
         return Trial(seen, hidden, wanted, tuple(a and b for a, b in zip(here, there)), here[0])

@@ -11,48 +11,46 @@ import pickle
 import resource
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import psutil
 
 from ...sql.sandbox import Result
 from .engine import Session
+from .interpreter import run_pipeline
 
-# %% ../../../nbs/api/tasks/repair/worker.ipynb #f84cce06
-MAX_BYTES = 1 << 30
+# %% ../../../nbs/api/tasks/repair/worker.ipynb #18cbc1be
+MAX_BYTES = 512 << 20
 
 
-def _cap_memory() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+@contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_DATA)
     if sys.platform == "linux":
         cap = psutil.Process().memory_info().data + MAX_BYTES
-        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-
-
-def _end_after(seconds: float) -> None:
-    "0 stops the timers."
+        resource.setrlimit(resource.RLIMIT_DATA, (min(cap, before[1]) if before[1] > 0 else cap, before[1]))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     signal.setitimer(signal.ITIMER_REAL, 4 * seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 # %% ../../../nbs/api/tasks/repair/worker.ipynb #03158f4a
 def _answer(code: str, data: str, steps: Sequence[str], seconds: float) -> tuple[Result, ...]:
-    with closing(Session(data, writes=bool(steps))) as session:
-        if not steps:
-            _end_after(seconds)
-            return (session.execute(code),)
-        from sqlrl_lab.tasks.repair.interpreter import run_pipeline
-
-        _end_after(seconds)
-        return run_pipeline(code, session, steps, seconds)
+    with closing(Session(data, writes=bool(steps))) as session, _limited(seconds):
+        return run_pipeline(code, session, steps, seconds) if steps else (session.execute(code),)
 
 
 def serve() -> None:
     "Answer requests from standard input until it is closed."
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # nothing that a library prints can land among the replies
-    _answer("SELECT 1", "SELECT 1", (), 0)  # DuckDB's first query is a slow one
-    _cap_memory()
+    _answer("SELECT 1", "SELECT 1", (), 60)  # DuckDB's first query is a slow one
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     reply: object = "ready"
     while True:
         pickle.dump(reply, replies)
@@ -60,4 +58,3 @@ def serve() -> None:
         if not sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             return
         reply = _answer(*pickle.load(sys.stdin.buffer))
-        _end_after(0)
