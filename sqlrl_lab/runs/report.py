@@ -18,7 +18,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..core.display import table, to_html
+from ..core.display import Block, to_html
 from ..core.episodes import Episode
 from ..core.errors import ConfigError, unknown
 from ..core.files import atomic
@@ -75,9 +75,13 @@ class Report:
     def __repr__(self) -> str:
         return f"{_title(self)}\n{self.summary().to_string(index=False)}"
 
+    def block(self) -> Block:
+        "The whole summary, as display data."
+        summary = self.summary().astype(str)
+        return Block("table", _title(self), columns=list(summary), rows=summary.to_numpy().tolist())
+
     def _repr_html_(self) -> str:
-        summary = self.summary()
-        return to_html([table(_title(self), list(summary), summary.to_numpy().tolist())])
+        return to_html([self.block()])
 
     def save(self, path: str | Path) -> None:
         "Write a Parquet file."
