@@ -11,8 +11,9 @@ from typing import Any
 
 # %% ../nbs/api/package.ipynb #ca143120
 _HOMES = {
-    "workbench": ["train", "evaluate", "ask", "score"],
+    "workbench": ["train", "evaluate", "ask", "score", "dashboard"],
     "views.compare": ["compare"],
+    "views.page": ["report"],
     "runs.rescore": ["rescore"],
     "runs.run": ["Run"],
     "runs.report": ["Report"],
@@ -31,6 +32,8 @@ _HOMES = {
     "training.sft": ["SFT"],
     "training.grpo": ["GRPO"],
     "training.ppo": ["PPO"],
+    "bridges.openenv_server": ["serve", "serving"],
+    "bridges.openenv_client": ["RemoteTask"],
     "recipes.catalog": ["recipe"],
     "core.task": ["Task", "Feedback"],
     "core.scores": ["Outcome", "Score"],

@@ -22,7 +22,9 @@ TASKS = {"text2sql": "Text2SQL", "repair": "SQLRepair", "cleaning": "DataCleanin
 
 
 def named_task(name: str) -> Any:
-    "A built-in task's demo, or a user's task, given as `module:name` of a task or of what makes one."
+    "A built-in task's demo, a served one by its URL, or a user's, given as `module:name` of a task or of what makes one."
+    if "://" in name:
+        return lab.RemoteTask(name)
     if ":" not in name:
         if name not in TASKS:
             raise unknown("task", name, TASKS)
@@ -45,7 +47,7 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     one.add_argument("--bird", metavar="ROOT", help="BIRD, in its official layout")
     one.add_argument("--files", nargs=2, metavar=("DATABASE", "QUESTIONS"), help="your own database and questions")
     one.add_argument("--dialogue", nargs=2, metavar=("NAME", "ROOT"), help="esc, cima, cb or a .toml, and its cases")
-    one.add_argument("--task", metavar="NAME", help=f"{', '.join(TASKS)}, or MODULE:NAME for your own")
+    one.add_argument("--task", metavar="NAME", help=f"{', '.join(TASKS)}, MODULE:NAME for your own, or a URL")
     group.add_argument("--mini-dev", action="store_true", help="with --bird, test on Mini-Dev")
     group.add_argument("--resplit", type=int, metavar="SEED", help="split all the questions anew")
 
@@ -82,7 +84,10 @@ def _train(args: argparse.Namespace) -> None:
     data = (getattr(args, name, None) for name in ("task", "dialogue", "spider", "bird", "files", "mini_dev"))
     task = _task(args) if any(data) or getattr(args, "resplit", None) is not None else None
     changes = {name: getattr(args, name) for name in ("model", "seed") if getattr(args, name) is not None}
-    print(lab.recipe(args.recipe, args.size).changed({**changes, **dict(args.set)}).run(task, args.out))
+    result = lab.recipe(args.recipe, args.size).changed({**changes, **dict(args.set)}).run(task, args.out)
+    print(result)
+    if args.recipe == "demo":
+        print(f"Report: {lab.report([*result.runs.values()][-1], include_data=task is None)}")
 
 
 def _local(args: argparse.Namespace) -> Any:
@@ -100,6 +105,10 @@ def _eval(args: argparse.Namespace) -> None:
     print(report)
     if args.predictions:
         task.write_predictions(args.predictions, report.predictions())
+
+
+def _serve(args: argparse.Namespace) -> None:
+    lab.serve(named_task(args.task), args.host, args.port)
 
 
 def _score(args: argparse.Namespace) -> None:
@@ -126,6 +135,20 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--predictions", metavar="FILE", help="write the queries, in the benchmark's official format")
     parser.set_defaults(command=_eval)
 
+# %% ../nbs/api/cli.ipynb #a2103ffd
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", help=f"{', '.join(TASKS)}, or MODULE:NAME for your own")
+    parser.add_argument("--host", default="127.0.0.1", help="default: this machine only; there is no authentication")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 finds a free one")
+    parser.set_defaults(command=_serve)
+
+# %% ../nbs/api/cli.ipynb #9b19d8dd
+def _add_reporting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs; several are overlaid")
+    parser.add_argument("--out", metavar="FILE", help="default: report.html in the run's folder")
+    parser.add_argument("--include-data", action="store_true", help="show rollouts on your own data too")
+    parser.set_defaults(command=lambda args: print(lab.report(args.runs, args.out, args.include_data)))
+
 # %% ../nbs/api/cli.ipynb #21f30faa
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -146,6 +169,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_training(demo)
     _add_training(train)
     _add_evaluation(evaluate)
+    _add_reporting(commands.add_parser("report", help="write a run as one HTML file"))
+    _add_serving(commands.add_parser("serve", help="serve a task through OpenEnv"))
     for command in (train, evaluate, score):
         _add_data(command)
     return parser

@@ -40,8 +40,9 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     code = "import sys, sqlrl_lab.cli as cli; print(cli.__file__); sys.exit(cli.main())"
     shown = python(code, "demo", "--size", "smoke", cwd=work, env={**environment, "PYTHONPATH": str(site)})
     assert shown.startswith(str(site)) and all(stage in shown for stage in ("base", "SFT", "GRPO", "95%"))
-    assert (work / shown.rpartition("Curve: ")[2].strip()).is_relative_to(work / "my runs")
-    assert (work / shown.rpartition("Curve: ")[2].strip()).is_file()
+    written = dict(line.split(": ", 1) for line in shown.splitlines()[-2:])
+    assert list(written) == ["Curve", "Report"]
+    assert all((work / path).is_relative_to(work / "my runs") and (work / path).is_file() for path in written.values())
 
 
 @pytest.mark.parametrize(
