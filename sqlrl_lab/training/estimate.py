@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Setup', 'MemoryEstimate', 'estimate_memory', 'estimate_run']
 
-# %% ../../nbs/api/training/estimate.ipynb #33305653
+# %% ../../nbs/api/training/estimate.ipynb #7b79bbf3
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -117,7 +118,7 @@ def estimate_memory(
     return MemoryEstimate(_parts(setup), available, _advice(setup, available))
 
 
-def estimate_run(policy: Any, task: Task, algorithm: Algorithm, reply: int) -> MemoryEstimate:
+def estimate_run(policy: Any, task: Task, problems: Sequence[Any], algorithm: Algorithm, reply: int) -> MemoryEstimate:
     "From the first turn of a sample of the training problems."
-    longest = max(policy.count_tokens(task.env(problem).reset()) for problem in subset(task.train, 16))
+    longest = max(policy.count_tokens(task.env(problem).reset()) for problem in subset(problems, 16))
     return estimate_memory(policy, algorithm, longest + reply)

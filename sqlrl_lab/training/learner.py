@@ -114,6 +114,8 @@ class Learner:
     def __init__(self, policy: Trainable, algorithm: Algorithm):
         if "true" in (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")):
             raise ConfigError("This engine keeps a whole model in each process. Launch it without DeepSpeed or FSDP.")
+        if policy.engine != "lab":
+            raise ConfigError('A model that Unsloth loaded trains only with lab.GRPO and engine="trl".')
         self.policy, self.algorithm, self.checkpointing = policy, algorithm, algorithm.gradient_checkpointing
         self.reference: list[Tensor] = []  # a snapshot of the starting weights, if the algorithm needs one
         self.heads = nn.ModuleDict()  # trained beside the policy

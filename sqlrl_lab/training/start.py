@@ -103,7 +103,7 @@ def _claim(job: Job, config: dict[str, Any], out: Any, block: ExitStack) -> tupl
     history = _checked_history(folder, config)
     saved = find_checkpoint(folder, "last").step if history else -1
     if saved < job.algorithm.max_steps:
-        job.writer = Writer(folder, config, history)
+        job.writer = Writer(folder, config, history, private=job.task.private)
         job.trackers = block.enter_context(tracking(job.algorithm.report_to, folder, config, saved + 1))
     return folder, saved
 
@@ -134,7 +134,7 @@ def _train(job: Job, engine: Engine, weights: str) -> None:
     policy.trained_with, policy.run = {"prompt": task.prompt_settings(), "max_completion_length": length}, job.folder
     if job.saved < algorithm.max_steps:
         if job.progress and not engine.config and isinstance(policy, Policy) and policy.device.type == "cuda":
-            print(estimate_run(policy, task, algorithm, length))
+            print(estimate_run(policy, task, job.train, algorithm, length))
         everyone(lambda: _rewind(job, weights))
         engine.run(job)
     final = on_main(lambda: find_checkpoint(job.folder, "best" if algorithm.load_best_model_at_end else "last"))
