@@ -9,7 +9,7 @@ __all__ = ['train', 'evaluate', 'ask', 'score', 'dashboard']
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .core.checkpoints import is_run
@@ -68,8 +68,11 @@ def train(
     out: str | os.PathLike | None = None,  # the run's folder; by default one under `runs_dir`, named for the run
     rewards: Sequence[Reward] | None = None,  # by default the task's
     progress: bool = True,  # show a progress bar, and the curve at the end
+    engine: str = "lab",  # or "trl", for TRL's GRPOTrainer
+    trl_args: Mapping[str, Any] | None = None,  # settings of TRL's GRPOConfig, such as {"use_vllm": True}
 ) -> Run:
     "Train `policy` in place. If `out` already holds this run, it is resumed, extended or just loaded."
+    from sqlrl_lab.bridges.trl_engine import choose_engine
     from sqlrl_lab.training.start import Algorithm, Trainable, run_training
 
     _expect(policy, Trainable, "lab.Policy.load(...) as the policy")
@@ -78,8 +81,9 @@ def train(
     if rewards is not None and (callable(rewards) or not all(map(callable, rewards))):
         raise ConfigError("`rewards` must be a list of functions, such as [*task.rewards, mine].")
     task = task if algorithm.on_policy else task.supervised()
+    chosen = choose_engine(engine, policy, task, algorithm, trl_args or {})
     _announce(task, _episodes(task, algorithm))
-    run = run_training(policy, task, algorithm, out, rewards, progress)
+    run = run_training(policy, task, algorithm, out, rewards, progress, chosen)
     _curve(run, progress)
     return run
 
