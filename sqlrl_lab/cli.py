@@ -22,7 +22,7 @@ TASKS = {"text2sql": "Text2SQL", "repair": "SQLRepair", "cleaning": "DataCleanin
 
 
 def named_task(name: str) -> Any:
-    "A built-in task's demo, a served one by its URL, or a user's, given as `module:name` of a task or of what makes one."
+    "A built-in task's demo, a served task by its URL, or a user's own as `module:name` of a task or its maker."
     if "://" in name:
         return lab.RemoteTask(name)
     if ":" not in name:
