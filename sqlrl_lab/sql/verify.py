@@ -91,8 +91,9 @@ def _blocks(verdict: Verdict) -> list[display.Block]:
     differ = verdict.status == "mismatch" and not verdict.lucky
     blocks = [display.text("Verdict", _summary(verdict)), *side_by_side(verdict.pred, verdict.gold, mark=differ)]
     if witness := verdict.witness:
-        blocks += [display.table(f"Witness: {name}", t.columns, t.rows) for name, t in witness.tables.items()]
+        blocks += [display.text("Witness", "A small generated database, on which the two queries differ.")]
         blocks += side_by_side(witness.pred, witness.gold, " on the witness")
+        blocks += [display.table(f"Witness: {name}", t.columns, t.rows) for name, t in witness.tables.items()]
     return blocks
 
 # %% ../../nbs/api/sql/verify.ipynb #01a5616f
