@@ -68,13 +68,21 @@ def _lines(pieces: Iterable[Token]) -> list[list[Token]]:
             lines[-1].append(piece)
     return lines
 
-# %% ../../nbs/api/core/markup.ipynb #5d484fdb
+# %% ../../nbs/api/core/markup.ipynb #482bd6e0
+def _kept(lines: list[list[Token]], first: bool, last: bool) -> list[Markup]:
+    "Lines that both sides have. Of many, only those beside a change are shown."
+    shown, start, end = [tag("div.line", highlight(line)) for line in lines], 1 - first, len(lines) - 1 + last
+    if end - start > 2:
+        shown[start:end] = [tag("div.line.note", f"… {end - start} lines unchanged")]
+    return shown
+
+
 def difference(before: str, after: str, language: str = "") -> Iterator[Markup]:
     "A line of HTML for each line that was kept, removed or added."
     old, new = map(_lines, _marked(tokens(before, language), tokens(after, language)))
     for change, a, b, c, d in SequenceMatcher(None, before.split("\n"), after.split("\n")).get_opcodes():
         if change == "equal":
-            yield from (tag("div.line", highlight(line)) for line in _lines(tokens(after, language))[c:d])
+            yield from _kept(_lines(tokens(after, language))[c:d], a == c == 0, (b, d) == (len(old), len(new)))
         else:
             yield from (tag("div.line.removed", highlight(line)) for line in old[a:b])
             yield from (tag("div.line.added", highlight(line)) for line in new[c:d])

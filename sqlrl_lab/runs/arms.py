@@ -27,14 +27,17 @@ def _deciding(runs: Sequence[Run]) -> list[dict[str, Any]]:
     configs = [flatten(run.config) | {f"algorithm.{name}": None for name in FREE} for run in runs]
     starts = defaultdict(set)
     for config in configs:
-        starts[digest({**config, "start": None})].add(config.get("start"))
+        settings = {name: float(value) if isinstance(value, int) else value for name, value in config.items()}
+        starts[digest({**settings, "start": None})].add(config.get("start"))
     by_start = any(len(found) > 1 for found in starts.values())
     return [config | {"algorithm.seed": None} | ({} if by_start else {"start": None}) for config in configs]
 
 
 def into_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:
     configs = _deciding(runs)
-    varied = [k for k in dict.fromkeys(k for c in configs for k in c) if len({repr(c.get(k)) for c in configs}) > 1]
+    varied = [
+        k for k in dict.fromkeys(k for c in configs for k in c) if any(c.get(k) != configs[0].get(k) for c in configs)
+    ]
     arms: dict[str, list[Run]] = defaultdict(list)
     for run, config in zip(runs, configs):
         label = ", ".join(f"{name.rpartition('.')[2]}={config.get(name)}" for name in varied)

@@ -85,20 +85,36 @@ def _flat(metrics: pd.DataFrame) -> Iterator[Finding]:
         wanted = Filter(split="train", first=flat.since, only="equal rewards")
         yield Finding("Most groups teach nothing", f"{detail} {advice}", wanted)
 
-# %% ../../nbs/api/runs/diagnosis.ipynb #bf613084
+# %% ../../nbs/api/runs/diagnosis.ipynb #80e01076
+_SPOILT: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "completions/clipped_ratio": (
+        "Replies are being cut off",
+        "replies hit the limit on their length. Raise max_completion_length.",
+        {"only": "cut off"},
+    ),
+    "completions/overflow_ratio": (
+        "Episodes outgrow the context",
+        "episodes left no room for a reply. Shorten the prompt, or allow fewer turns.",
+        {"status": "overflow"},
+    ),
+    "ungraded": (
+        "Episodes cannot be graded",
+        "episodes were left out of training. Check the gold answers, and any endpoint.",
+        {"only": "ungraded"},
+    ),
+}
+
+
 def _spoilt(metrics: pd.DataFrame) -> Iterator[Finding]:
-    checks: dict[str, tuple[str, str, dict[str, Any]]] = {
-        "completions/clipped_ratio": ("Replies are being cut off", "Raise max_completion_length.", {"only": "cut off"}),
-        "completions/overflow_ratio": ("Episodes outgrow the context", "Shorten the prompt.", {"status": "overflow"}),
-        "ungraded": ("Episodes cannot be graded", "Check the golds, or the endpoint.", {"only": "ungraded"}),
+    failed = metrics.filter(regex="^rewards/.*/failed$").columns
+    checks = {
+        name: (f"The reward {name[8:-7]} is failing", "episodes were scored without it.", dict[str, Any]())
+        for name in failed
     }
-    for name in metrics.filter(regex="^rewards/.*/failed$"):
-        checks[name] = f"The reward {name[8:-7]} is failing", "It is left out of their groups.", {}
-    for name, (title, advice, which) in checks.items():
-        share = trend(metrics.fillna({name: 0}) if name.endswith("/failed") else metrics, name)
-        if share.end > 0.2:
+    for name, (title, detail, which) in (_SPOILT | checks).items():
+        if (share := trend(metrics.fillna(dict.fromkeys(failed, 0)), name)).end > 0.2:
             wanted = Filter(split="train", first=share.since, **which)
-            yield Finding(title, f"That is so for {share.end:.0%} of recent ones. {advice}", wanted)
+            yield Finding(title, f"{share.end:.0%} of recent {detail}", wanted)
 
 
 def diagnose(metrics: pd.DataFrame, algorithm: str = "GRPO") -> list[Finding]:

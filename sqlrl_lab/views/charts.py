@@ -90,7 +90,7 @@ def _lines(lines: Sequence[Line], steps: pd.Index, smoothing: float) -> tuple[li
 
 def _stack(lines: Sequence[Line], values: pd.DataFrame) -> tuple[list[Artist], list[pd.Series]]:
     tops = values.cumsum(axis=1)
-    areas = [_area(tops[i] - values[i], tops[i], line.colour, 0.8) for i, line in enumerate(lines)]
+    areas = [_area(tops[i] - values[i], tops[i], line.colour, 0.7) for i, line in enumerate(lines)]
     return areas, [tops.iloc[:, -1], pd.Series([0.0])]
 
 # %% ../../nbs/api/views/charts.ipynb #c097adba

@@ -18,7 +18,7 @@ from ..runs.search import Filter
 from ..runs.watch import Watch
 from .charts import COLOURS, Line, chart
 from .controls import View, button, entry, figure, go, notice, select, switch
-from .episode import Row, cards, distinct, transcript
+from .episode import Row, cards, distinct, has_tokens, transcript
 
 # %% ../../nbs/api/views/groups.ipynb #7e927e88
 def _labels(column: pd.Series) -> list[str]:
@@ -107,9 +107,9 @@ def _group(watch: Watch, view: View, key: int, passed: Sequence[int]) -> Markup:
     groups = distinct(watch.group(key))
     row = best_passing(groups, passed if view.sample is None else [view.sample])
     follow = None if view.problem else button("", "Follow this problem", clear=True, problem=row["problem_id"])
-    shade = switch("shade", "Shade tokens by probability", view.shade) if row["turns"][0]["logprobs"] else None
-    tokenizer = watch.tokenizer if view.shade else None
-    lacking = tag("small", "The run has saved no tokenizer.") if view.shade and not tokenizer else None
+    shade = switch("shade", "Shade tokens by probability", view.shade) if has_tokens(row) else None
+    tokenizer = watch.tokenizer if shade and view.shade else None
+    lacking = tag("small", "The run has saved no tokenizer.") if shade and view.shade and not tokenizer else None
     detail = tag("div.head", tag("div.title", f"Sample {row['sample']}"), lacking, shade), transcript(row, tokenizer)
     return tag("section", heading(row, follow), cards(groups, row, group=key), tag("div.detail", *detail))
 

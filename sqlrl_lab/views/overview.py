@@ -124,11 +124,12 @@ def settings(watches: Mapping[str, Watch], with_task: bool = True) -> Markup:
     configs = [flatten(watch.header.get("config", {})) for watch in watches.values()]
     names = [name for name in dict.fromkeys(name for config in configs for name in config) if name[:5] != "code."]
     names = [name for name in names if with_task or name.startswith(("algorithm.", "policy.", "rewards", "task.name"))]
+    names = [n for n in names if len(configs) == 1 or any(c.get(n) != configs[0].get(n) for c in configs)]
     rows = [[name, *(str(config.get(name, ""))[:80] for config in configs)] for name in names]
     if len(configs) == 1:
         pairs = [tag("div", tag("small", name), tag("span", value)) for name, value in rows]
         return tag("details", tag("summary", "Settings"), tag("div.pairs", pairs))
-    body = [tag("tr", [tag("td", cell) for cell in row]) for row in rows if len(set(row[1:])) > 1]
+    body = [tag("tr", [tag("td", cell) for cell in row]) for row in rows]
     head = tag("thead", tag("tr", [tag("th", name) for name in ("", *watches)]))
     table = tag("div.scroll", tag("table", head, tag("tbody", body))) if body else tag("small", "There are none.")
     return tag("details", tag("summary", "Settings that differ"), table, open="open" if len(body) <= 12 else None)

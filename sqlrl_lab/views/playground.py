@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Playground', 'picker', 'playground']
 
-# %% ../../nbs/api/views/playground.ipynb #940d933e
+# %% ../../nbs/api/views/playground.ipynb #1f9fbad2
 import dataclasses
 import secrets
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..core.scores import Outcome
 from ..core.task import Env, Task, score_episodes
 from ..runs.shards import rollout_row
 from .controls import View, button, entry, notice, select, switch
-from .episode import Row, cards, messages, transcript
+from .episode import Row, cards, has_tokens, messages, transcript
 
 # %% ../../nbs/api/views/playground.ipynb #6ee50e1a
 class Playground:
@@ -34,7 +35,7 @@ class Playground:
         self.choose(getattr(task, self.split)[0])
 
     def choose(self, problem: Any) -> None:
-        self.problem, self.attempts, self.answer = problem, list[Row](), ""
+        self.problem, self.attempts, self.answer, self.last = problem, list[Row](), "", ""
         self.restart()
 
     def restart(self) -> None:
@@ -55,6 +56,7 @@ def _advance(ground: Playground, action: Action) -> bool:
     task, episode = ground.task, ground.episode
     if action.finish in ("overflow", "failed"):
         raise DataError("The policy did not reply." + " Its context is full." * (action.finish == "overflow"))
+    ground.last = action.text
     if ground.typed["question"] and not ground.typed["gold"]:
         ground.answer = task.answer(ground.problem, action.text)._repr_html_()  # type: ignore[attr-defined]
         return True
@@ -101,6 +103,7 @@ def _pose(ground: Playground, fields: Mapping[str, Any]) -> None:
 
 _ACTIONS = {
     "pick": _pick,
+    "random": lambda ground, _: _pick(ground, {"place": secrets.randbelow(len(getattr(ground.task, ground.split)))}),
     "pose": _pose,
     "send": lambda ground, fields: _advance(ground, Action(str(fields.get("reply", "")))),
     "turn": lambda ground, _: _sample(ground, to_the_end=False),
@@ -111,7 +114,8 @@ _ACTIONS = {
 # %% ../../nbs/api/views/playground.ipynb #f561c55f
 def _label(task: Task, problem: Any) -> str:
     fields = task.fields(problem)
-    return str(fields.get("question") or fields.get("problem") or task.problem_id(problem))[:110]
+    label = fields.get("question") or fields.get("problem", task.problem_id(problem))
+    return textwrap.shorten(str(label), 130, placeholder=" …")
 
 
 def picker(ground: Playground) -> Markup:
@@ -120,7 +124,7 @@ def picker(ground: Playground) -> Markup:
     fields = [
         select("split", "Split", ground.splits, ground.split),
         tag("div.grow", select("place", f"Problem, of {len(problems):,}", near, str(ground.place))),
-        button("", "Random", play="pick", place=secrets.randbelow(len(problems))),
+        button("", "Random", play="random"),
     ]
     own = [
         tag("label.grow", tag("small", label), entry(name, ground.typed[name], hint, "text"))
@@ -143,7 +147,10 @@ def _reply_form(ground: Playground) -> Markup:
     sampling.append(button("", "Sample to the end" if turns else "Sample the policy", play="sample"))
     buttons = [button("main", "Send", play="send"), sampling if ground.actor else None]
     buttons.append(button("link", "Start over", play="restart") if ground.episode.steps else None)
-    box = tag("textarea", name="reply", rows=3, placeholder="Your reply. Ctrl+Enter sends it.", aria_label="reply")
+    draft = "" if turns else ground.last  # a single answer stays, to be improved
+    box = tag(
+        "textarea", draft, name="reply", rows=3, placeholder="Your reply. Ctrl+Enter sends it.", aria_label="reply"
+    )
     return tag("div.compose", box, tag("div.controls", buttons), data_form="on")
 
 
@@ -155,11 +162,13 @@ def playground(ground: Playground, view: View) -> Markup:
         row["turns"][0]["observation"] = plain(row["turns"][0]["observation"])
         now = transcript(row, shading, ground.waiting)
     else:
-        now = tag("div.transcript", messages(plain(ground.waiting)))
+        now = tag("div.transcript", messages(plain(ground.waiting), unfolded=True))
     shown = [now, _reply_form(ground), notice("plain", Markup(ground.answer)) if ground.answer else None]
     if attempts := ground.attempts[::-1]:
         row = next((attempt for attempt in attempts if attempt["sample"] == view.sample), attempts[0])
-        shade = switch("shade", "Shade tokens by probability", view.shade) if tokenizer else None
-        detail = tag("div.head", tag("div.title", f"Attempt {row['sample'] + 1}"), shade), transcript(row, shading)
+        shade = switch("shade", "Shade tokens by probability", view.shade) if tokenizer and has_tokens(row) else None
+        unprompted = {**row, "turns": [{**row["turns"][0], "observation": []}, *row["turns"][1:]]}
+        title = tag("div.title", f"Attempt {row['sample'] + 1}")
+        detail = tag("div.head", title, shade), transcript(unprompted, shading)
         shown += [cards([[attempt] for attempt in attempts], row), tag("div.detail", *detail)]
     return tag("section", shown)

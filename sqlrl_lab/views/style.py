@@ -41,7 +41,12 @@ _CONTROLS = """
 .board :is(button, select, textarea, input:not([type=range], [type=checkbox])) { font:inherit; color:inherit;
   background:none; border:1px solid var(--rule); border-radius:5px; padding:0 7px; height:27px; margin:0 }
 .board option { background:var(--jp-layout-color1, var(--colab-primary-surface-color, Canvas)) }
-.board input { accent-color:var(--blue) }
+.board input:is([type=range], [type=checkbox]) { appearance:none; margin:0; cursor:pointer }
+.board input[type=checkbox] { width:14px; height:14px; border:1px solid var(--faint); border-radius:3px }
+.board input:checked { border-color:var(--blue); background:var(--blue) content-box; padding:2px }
+.board input[type=range] { width:110px; height:4px; border-radius:2px; background:var(--rule) }
+.board ::-webkit-slider-thumb { appearance:none; width:14px; height:14px; border-radius:50%; background:var(--blue) }
+.board ::-moz-range-thumb { width:14px; height:14px; border:0; border-radius:50%; background:var(--blue) }
 .board input[type=number] { width:54px; appearance:textfield }
 .board input::-webkit-inner-spin-button { display:none }
 .board ::placeholder { color:var(--faint); opacity:.7 }
@@ -107,13 +112,13 @@ _ROLLOUTS = """
 .board .pager { height:32px; gap:3px; padding-left:9px }
 .board .item { padding:6px 9px; border-radius:6px; font-size:12px }
 .board :is(.item, .card[data-go]):hover { background:var(--wash) } .sqlrl.board .item.chosen { background:#3b82d624 }
-.board .item .asked, .sqlrl.board div.card pre { display:-webkit-box; -webkit-box-orient:vertical; -webkit-line-clamp:2;
+.board .asked, .sqlrl.board div.card pre { display:-webkit-box; -webkit-box-orient:vertical; -webkit-line-clamp:2;
   overflow:hidden; overflow-wrap:anywhere }
 .board .item small { white-space:nowrap } .board .item small[title] { min-width:34px; text-align:right }
 .board .dot { display:inline-block; width:8px; height:8px; margin-right:2px; border-radius:50%; background:var(--tone) }
 .board .dot.unsolved { background:none; border:1.5px solid var(--tone) } .board .dot.pale { opacity:.25 }
 .board .heading { align-items:flex-start; margin-bottom:10px }
-.board .heading .asked { font-size:15px; font-weight:600; overflow-wrap:anywhere }
+.board .heading .asked { font-size:15px; font-weight:600; -webkit-line-clamp:3 }
 .board .cards { display:grid; grid-template-columns:repeat(auto-fill, minmax(210px, 1fr)); gap:8px }
 .board .card { display:flex; flex-direction:column; gap:4px; min-width:0; padding:7px 9px; border-radius:6px;
   border:1px solid var(--rule) }
@@ -130,10 +135,10 @@ _ROLLOUTS = """
 .board .entry { display:grid; grid-template-columns:48px minmax(0, 1fr); gap:10px; margin-top:6px }
 .board .entry > small { padding-top:1px }
 .board .entry.policy > small { padding-top:6px; color:inherit; font-weight:600 }
-.board .entry small:empty { display:block }
+.board .entry.policy details { padding-top:6px } .board .entry small:empty { display:block }
 .board .turn { display:flex; gap:20px } .board .turn > div { flex:1; min-width:0 }
-.board .turn + .turn, .board .turn + .entry { margin-top:10px; padding-top:6px; border-top:1px solid #8882 }
-.board aside { flex:0 0 260px; padding-top:6px; font-size:12px }
+.board .turn + :is(.turn, .entry) { margin-top:10px; padding-top:6px; border-top:1px solid #8882 }
+.board aside { flex:0 0 240px; padding-top:6px; font-size:12px }
 .sqlrl.board aside .block { flex:1 1 100% }
 .board aside .bars { grid-template-columns:minmax(0, 1fr) 70px 32px; gap:0 8px }
 .board .bars span { overflow:hidden; text-overflow:ellipsis; white-space:nowrap }
