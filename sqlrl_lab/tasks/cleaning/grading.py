@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.display import Block, Mark, table
-from ...core.scores import Outcome, ranged
+from ...core.scores import Outcome
 from .problems import Issue, Problem, Row, shown
 
 # %% ../../../nbs/api/tasks/cleaning/grading.ipynb #a0776ed7
@@ -62,11 +62,10 @@ def picture(problem: Problem, edits: Edits, title: str, turn: int | None = None,
     title = f"{title}: {found.fixed} fixed, {len(problem.issues) - found.fixed} missed, {found.damaged} damaged"
     return table(title, ["row", *problem.rules], rows, cells=cells, turn=turn, private=private)
 
-# %% ../../../nbs/api/tasks/cleaning/grading.ipynb #a270cee1
+# %% ../../../nbs/api/tasks/cleaning/grading.ipynb #da4447b8
 DAMAGE_COST = 0.05
 
 
-@ranged(unsolved=(0, 1), solved=(1, 1))
 def fixed(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
     "The share of the issues that are fixed."
     return [outcome.details.get("share_fixed", 0.0) for outcome in outcomes]

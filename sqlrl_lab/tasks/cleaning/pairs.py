@@ -8,7 +8,9 @@ __all__ = ['Cells', 'read_pair', 'windows', 'split']
 # %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #bd168fcf
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from operator import eq
 from pathlib import Path
+from unicodedata import normalize
 
 from ...core.digests import seed_of
 from ...core.errors import DataError, unknown
@@ -24,13 +26,28 @@ def _read(path: Path) -> tuple[list[str], Cells]:
     names = [name or f"column{n}" for n, name in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{path} has more than one column named {repeated[0]!r}. Rename one.")
-    return names, [tuple(cells) for _, cells in rows]
+    table = [tuple(normalize("NFC", cell) for cell in cells) for _, cells in rows]
+    if not table:
+        raise DataError(f"{path} has no rows under its header.")
+    return names, table
 
-
-def _paired(names: list[str], others: list[str]) -> list[int]:
+# %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #03482fe3
+def _paired(names: list[str], before: Cells, others: list[str], after: Cells) -> list[int]:
     "For each of `names`, its place among `others`."
-    spare = (place for place, other in enumerate(others) if other not in names)
-    return [others.index(name) if name in others else next(spare) for name in names]
+    places = {i: others.index(name) for i, name in enumerate(names) if name in others}
+    olds, news = list(zip(*before[:200])), list(zip(*after[:200]))
+    pairs = [
+        (i, j) for i in range(len(names)) if i not in places for j, other in enumerate(others) if other not in names
+    ]
+    for i, j in sorted(pairs, key=lambda pair: -sum(map(eq, olds[pair[0]], news[pair[1]]))):
+        if i not in places and j not in places.values():
+            places[i] = j
+    return [places[i] for i in range(len(names))]
+
+# %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #08079036
+def _moved(before: Cells, after: Cells) -> int:
+    columns = zip(zip(*before), zip(*after))
+    return sum((Counter(old) & Counter(new)).total() - sum(map(eq, old, new)) for old, new in columns)
 
 # %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #381a23d5
 def read_pair(dirty: Path, clean: Path) -> tuple[list[str], Cells, Cells]:
@@ -41,13 +58,11 @@ def read_pair(dirty: Path, clean: Path) -> tuple[list[str], Cells, Cells]:
             f"{dirty} has {len(before):,} rows of {len(names)} columns, and {clean} has {len(after):,} of "
             f"{len(others)}. They must match row for row."
         )
-    places = _paired(names, others)
+    places = _paired(names, before, others, after)
     after = [tuple(row[place] for place in places) for row in after]
-    known, changed = set(after), [(old, new) for old, new in zip(before, after) if old != new]
-    moved = sum(old in known for old, _ in changed)
-    if not changed:
+    if before == after:
         raise DataError(f"{dirty} and {clean} hold the same cells, so there is nothing to clean.")
-    if 2 * moved > len(before):
+    if 4 * _moved(before, after) > len(before) * len(names):
         raise DataError(f"The rows of {dirty} and {clean} are in different orders. Sort both in the same way.")
     return names, before, after
 
