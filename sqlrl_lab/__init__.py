@@ -42,6 +42,8 @@ _HOMES = {
     "recipes.catalog": ["recipe"],
     "core.task": ["Task", "Feedback"],
     "core.scores": ["Outcome", "Score"],
+    "core.tools": ["ToolEnv", "ToolError", "tool"],
+    "core.calls": ["call_text"],
     "core.episodes": ["Sampling"],
     "core.settings": ["settings"],
     "core.errors": ["LabError"],

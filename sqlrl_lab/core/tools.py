@@ -76,7 +76,10 @@ def _checked(method: Callable[..., Any], call: Call) -> list[Any]:
     if len(call.positional) > len(names) or given.keys() & call.named.keys():
         raise ToolError(f"Call it as {call.name}({', '.join(names)}).")
     try:
+        json.dumps([call.positional, call.named], ensure_ascii=False, default=str, skipkeys=True).encode()
         return list(vars(model.model_validate({**given, **call.named})).values())
+    except UnicodeEncodeError:
+        raise ToolError("That is not valid Unicode.") from None
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ToolError(

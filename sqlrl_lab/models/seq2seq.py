@@ -76,6 +76,7 @@ def seq2seq_chunks(
     for i, action in enumerate(actions):
         same[tuple(action.prompt_ids), tuple(action.ids)].append(i)
     prompts, replies = zip(*same)
+    budget = min(budget, 768) if model.device.type == "cpu" else budget  # there, padding costs more than a pass
     for batch in _by_prompt(prompts, [len(reply) for reply in replies], budget):
         rows, chosen = zip(*((row, i) for row, b in enumerate(batch) for i in same[prompts[b], replies[b]]))
         with _read_once(model, [prompts[b] for b in batch]) as inputs:

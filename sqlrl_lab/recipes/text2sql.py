@@ -148,8 +148,19 @@ def ppo_spider() -> dict[str, Recipe]:
     brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear", "eval_steps": None}
     small = full.replace(model="google/flan-t5-small", lora=LoRA(), rewards="shaped", sft_examples=100, sft_epochs=None)
     small = small.replace(
-        sft=SFT(max_steps=120, learning_rate=6e-3, **brisk),
-        rl=PPO(max_steps=20, max_completion_length=80, **brisk),
+        sft=SFT(max_steps=90, learning_rate=6e-3, **brisk),
+        rl=PPO(
+            max_steps=30,
+            num_generations=4,
+            group_baseline=True,
+            lam=1,
+            kl_coef=0,
+            early_stop_kl=None,
+            learning_rate=3e-3,
+            max_completion_length=80,
+            **brisk,
+        ),
+        rl_gold_length=90,
         test_limit=300,
     )
     return {"smoke": smoke(small, "tiny-t5"), "small": small, "t4": t4, "full": full}

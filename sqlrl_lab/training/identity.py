@@ -53,6 +53,8 @@ def run_config(
 ) -> dict[str, Any]:
     data = {split: task.fingerprint(problems) for split, problems in splits.items() if problems}
     chosen = {name: value for name, value in algorithm.to_dict().items() if name != "report_to"}
+    if chosen.get("group_baseline") is False:  # format 1 records it only where it is on
+        del chosen["group_baseline"]
     config = {
         "algorithm": {"name": type(algorithm).__name__, **chosen},
         "policy": policy.describe(),

@@ -15,6 +15,7 @@ from ..core.digests import seed_of
 from ..core.episodes import Action, Actor, Episode, Sampling, Step, steady
 from ..core.scores import Outcome
 from ..core.task import Feedback, Task
+from ..core.tools import ToolEnv
 
 # %% ../../nbs/api/training/rollout.ipynb #88c32453
 def _advance(task: Task, envs: Sequence[Any], actions: Sequence[Action]) -> list[Feedback]:
@@ -22,7 +23,8 @@ def _advance(task: Task, envs: Sequence[Any], actions: Sequence[Action]) -> list
     feedback = [Feedback(outcome=Outcome(False, "failed", graded=False))] * len(actions)
     for i, found in zip(came, task.step([envs[i] for i in came], [actions[i].text for i in came]), strict=True):
         if actions[i].finish == "overflow":
-            found = Feedback(outcome=dataclasses.replace(found.outcome or Outcome(False), status="overflow"))
+            outcome = found.outcome or (envs[i].outcome() if isinstance(envs[i], ToolEnv) else Outcome(False))
+            found = Feedback(outcome=dataclasses.replace(outcome, status="overflow"))
         feedback[i] = found
     return feedback
 
