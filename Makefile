@@ -8,13 +8,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: $(VENV)/.base
 	$(BIN)/sqlrl-lab demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/ipywidgets7
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	PYTHONPATH=$(VENV)/ipywidgets7 EXPECTED_IPYWIDGETS=7.7.1 $(BIN)/pytest tests/test_dashboard.py
 
 lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab nbs/index.ipynb
@@ -30,9 +31,14 @@ bench: $(VENV)/.dev
 	$(BIN)/python tests/bench/text2sql_task.py
 	$(BIN)/python tests/bench/repair.py
 	$(BIN)/python tests/bench/cleaning.py
+	$(BIN)/python tests/bench/dashboard.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Colab's ipywidgets, beside the current one.
+$(VENV)/ipywidgets7: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ ipywidgets==7.7.1 ipython-genutils==0.2.0
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .

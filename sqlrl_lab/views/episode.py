@@ -53,7 +53,7 @@ def messages(observation: Sequence[Mapping[str, str]], unfolded: bool = False) -
     for message in observation:
         role, content = message["role"], message["content"] or ""
         short = role != "system" and len(content) <= 500 and content.count("\n") < 6
-        body = tag("div.words", content) if short else _folded(content, unfolded and role != "system")
+        body = tag("div.words", content) if short else _folded(content, unfolded)
         entries.append(_entry(role, body))
     return join(entries)
 

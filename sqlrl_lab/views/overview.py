@@ -53,9 +53,9 @@ TO_ROLLOUTS = {"tab": "rollouts", "clear": True, "split": "train"}
 
 def _own_lines(watch: Watch, pattern: str) -> list[Line]:
     "A line for each metric of one run that matches, named by what follows its first slash."
-    found = watch.metrics.filter(regex=pattern)
-    names = found.columns.str.partition("/").get_level_values(2).str.removesuffix("/mean") if found.size else ()
-    return [Line(name, found[metric], colour) for name, metric, colour in zip(names, found, cycle(COLOURS))]
+    found = sorted(watch.metrics.filter(regex=pattern), key=lambda metric: metric == "time/evaluate")
+    names = [metric.partition("/")[2].removesuffix("/mean") for metric in found]
+    return [Line(name, watch.metrics[metric], colour) for name, metric, colour in zip(names, found, cycle(COLOURS))]
 
 # %% ../../nbs/api/views/overview.ipynb #bb5b9fa7
 def curves(arms: Arms, shown: Watch, smoothing: float, more: bool, linked: bool = True) -> Markup:
@@ -64,15 +64,17 @@ def curves(arms: Arms, shown: Watch, smoothing: float, more: bool, linked: bool 
     metrics = list(dict.fromkeys(name for watch in watches for name in watch.metrics))
     parts = [name for name in metrics if name.startswith("rewards/") and name.endswith("/mean")]
 
+    first = [*_METRICS, *["loss"] * any("reward" not in watch.metrics for watch in watches)]
+
     def to(**changes: str) -> dict[str, Any] | None:
         return TO_ROLLOUTS | changes if linked and ("reward" in shown.metrics or changes) else None
 
     def one(metric: str) -> Markup | None:
         title, percent, changes = _METRICS.get(metric, (metric, False, {}))
-        title = f"Reward: {metric[8:-5]}" if metric in parts else title.replace("loss", "Loss", metric == "loss")
+        title = f"Reward: {metric[8:-5]}" if metric in parts else "Loss" if metric == "loss" else title
         return chart(title, list(arm_lines(arms, metric)), smoothing, percent=percent, leads_to=to(**changes))
 
-    charts = [one(name) for name in (*_METRICS, *["loss"] * any("reward" not in w.metrics for w in watches))]
+    charts = [one(name) for name in first]
     if len(watches) == 1:
         own = _own_lines(shown, "^rewards/.*/mean$")
         charts.insert(3, chart("Reward parts", own, smoothing, leads_to=to(), keyed=True))
@@ -80,7 +82,7 @@ def curves(arms: Arms, shown: Watch, smoothing: float, more: bool, linked: bool 
         charts[3:3] = map(one, parts)
     title = "Seconds per step" + f", {shown.path.name}" * (len(watches) > 1)
     charts.append(chart(title, _own_lines(shown, "^time/"), smoothing, stacked=True, leads_to=to(), keyed=True))
-    drawn = {*_METRICS, *parts, "valid/low", "valid/high", *["loss"] * any("reward" not in w.metrics for w in watches)}
+    drawn = {*first, *parts, "valid/low", "valid/high"}
     charts += [one(name) for name in metrics if more and name not in drawn and not name.startswith("time/")]
     return tag("div.charts", charts)
 
