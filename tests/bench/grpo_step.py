@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 from harness import hardware, in_own_process, matmul_rate, spider
+from transformers import AutoTokenizer
 
 import sqlrl_lab as lab
 from sqlrl_lab.core.files import atomic
@@ -100,13 +101,14 @@ def ours(workload, model, steps=3):
     return {**found, "reply": run.metrics["completions/mean_length"].mean(), "prompts": prompts}
 
 
-def trl(workload, model, batch):
+def trl_trainer(model, tokenizer, rows, batch, environment_factory=None, **settings):
+    "A trainer for one step on `rows`, and the list in which it notes when that step begins and ends."
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    tokenizer, times = AutoTokenizer.from_pretrained(model), []
+    times = []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_, **__):
@@ -114,29 +116,34 @@ def trl(workload, model, batch):
 
         on_step_end = on_step_begin
 
-    def count_tokens(messages):
-        return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
-
-    task = workload_task(workload, count_tokens)
     config = GRPOConfig(
         tempfile.mkdtemp(),
         max_steps=1,
         num_generations=SAMPLES,
-        max_completion_length=WORKLOADS[workload][2],
         per_device_train_batch_size=batch,
-        gradient_accumulation_steps=SAMPLES * len(task.train) // batch,
+        gradient_accumulation_steps=SAMPLES * len(rows) // batch,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
         report_to=[],
         save_strategy="no",
+        **settings,
     )
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    data = Dataset.from_list([{"prompt": task.messages(problem)} for problem in task.train])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer = GRPOTrainer(
-        network, [chance], config, data, processing_class=tokenizer, callbacks=[Clock()], peft_config=lora
-    )
+    parts = {"processing_class": tokenizer, "peft_config": lora, "environment_factory": environment_factory}
+    return GRPOTrainer(network, [chance], config, Dataset.from_list(rows), callbacks=[Clock()], **parts), times
+
+
+def trl(workload, model, batch):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def count_tokens(messages):
+        return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+
+    task = workload_task(workload, count_tokens)
+    rows = [{"prompt": task.messages(problem)} for problem in task.train]
+    trainer, times = trl_trainer(model, tokenizer, rows, batch, max_completion_length=WORKLOADS[workload][2])
     trainer.train()
     return {"seconds": times[1] - times[0], "reply": trainer.state.log_history[-1].get("completions/mean_length")}
 
