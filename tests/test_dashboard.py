@@ -8,6 +8,7 @@ import sqlite3
 import time
 from contextlib import closing
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import ipywidgets
 import pandas as pd
@@ -346,6 +347,14 @@ def test_the_playground_scores_typed_and_sampled_answers(task, opened):
     assert "count(*)" in unscored.text and "Rows" in unscored.text and not unscored.having("card")
     click(dashboard, play="pose", question="How many customers?", gold="SELECT count(id) FROM customers")
     assert click(dashboard, play="sample").having("solved")
+
+
+def test_the_playground_waits_for_a_running_cell(task, opened, monkeypatch):
+    shell = SimpleNamespace(displayhook=SimpleNamespace(exec_result=object()))
+    monkeypatch.setattr("sqlrl_lab.views.dashboard.get_ipython", lambda: shell)
+    dashboard = opened(task=task)
+    assert "A cell is running" in click(dashboard, play="send", reply="SELECT 1").text
+    assert not dashboard.board.ground.attempts
 
 
 def test_an_environment_is_played_by_hand(opened):

@@ -145,7 +145,7 @@ STYLE = """
 .sqlrl .block.is-table, .sqlrl .block.is-bars { flex:0 1 auto; max-width:100% }
 .sqlrl .title { font-weight:600; margin-bottom:3px; overflow-wrap:anywhere }
 .sqlrl .words { white-space:pre-wrap; overflow-wrap:anywhere }
-div.sqlrl div pre { font:12px/1.55 ui-monospace, Menlo, Consolas, monospace; white-space:pre-wrap; color:inherit;
+.sqlrl.sqlrl.sqlrl pre { font:12px/1.55 ui-monospace, Menlo, Consolas, monospace; white-space:pre-wrap; color:inherit;
   overflow-wrap:anywhere; word-break:normal; margin:0; padding:6px 8px; border-radius:5px; background:var(--wash) }
 .sqlrl .kw { color:color-mix(in srgb, var(--blue) 75%, currentColor) }
 .sqlrl .str { color:color-mix(in srgb, var(--green) 65%, currentColor) }
@@ -157,11 +157,11 @@ div.sqlrl div pre { font:12px/1.55 ui-monospace, Menlo, Consolas, monospace; whi
 .sqlrl .added { background:#2aa56718 } .sqlrl .added::before { content:"+" }
 .sqlrl .removed .changed { background:#e5534b48 } .sqlrl .added .changed { background:#2aa56748 }
 .sqlrl .scroll { overflow-x:auto }
-div.sqlrl div table { border-collapse:collapse; margin:0; font-size:12px; color:inherit; table-layout:auto }
-div.sqlrl table :is(thead, tbody) tr:is(*, :hover) { background:none }
-div.sqlrl table :is(th, td) { padding:2px 8px; text-align:left; border:0; border-bottom:1px solid var(--rule);
+.sqlrl.sqlrl.sqlrl table { border-collapse:collapse; margin:0; font-size:12px; color:inherit; table-layout:auto }
+.sqlrl.sqlrl.sqlrl table :is(thead, tbody) tr:is(*, :hover) { background:none }
+.sqlrl.sqlrl.sqlrl :is(th, td) { padding:2px 8px; text-align:left; border:0; border-bottom:1px solid var(--rule);
   white-space:pre; max-width:none; font-variant-numeric:tabular-nums }
-div.sqlrl table th { font-weight:500; color:var(--faint) }
+.sqlrl.sqlrl.sqlrl th { font-weight:500; color:var(--faint) }
 .sqlrl .differs td, .sqlrl td.bad { background:#e5534b38 }
 .sqlrl .differs td:first-child, .sqlrl td.bad { box-shadow:inset 3px 0 var(--red) }
 .sqlrl td.good { background:#2aa56738 }

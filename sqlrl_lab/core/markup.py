@@ -52,7 +52,7 @@ def _marked(before: Iterable[Token], after: Iterable[Token]) -> tuple[list[Token
     sides = list(before), list(after)
     places = [[i for i, (_, text) in enumerate(side) if not text.isspace()] for side in sides]
     words = [[s[i][1].lower() if s[i][0] == "kw" else s[i][1] for i in at] for s, at in zip(sides, places)]
-    for change, a, b, c, d in SequenceMatcher(None, *words).get_opcodes():
+    for change, a, b, c, d in SequenceMatcher(None, words[0], words[1]).get_opcodes():
         for side, at in zip(sides, (places[0][a:b], places[1][c:d])):
             for i in range(at[0], at[-1] + 1) if at and change != "equal" else ():
                 side[i] = f"changed.{side[i][0]}", side[i][1]

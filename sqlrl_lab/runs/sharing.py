@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.checkpoints import read_header
 from .run import Run, shards
-from .shards import read_shard
+from .shards import CHOICES, as_dicts, read_shard
 
 # %% ../../nbs/api/runs/sharing.ipynb #08772686
 def is_private(run: str | os.PathLike) -> bool:
@@ -26,14 +26,14 @@ def without_data(row: Mapping[str, Any], private: bool) -> dict[str, Any]:
     if not (private or any(block.get("private") for block in blocks)):
         return dict(row)
     blank = {"observation": [], "text": "", "prompt_ids": [], "ids": []}
-    bars = [block for block in blocks if block["kind"] == "bars" and not block.get("private")]
+    choices = [block for block in blocks if block["title"] == CHOICES and not block.get("private")]
     turns = [turn | blank for turn in row["turns"]]
-    return {**row, "question": "", "answer": "", "reply": "", "turns": turns, "display": json.dumps(bars)}
+    return {**row, "question": "", "answer": "", "reply": "", "turns": turns, "display": json.dumps(choices)}
 
 
 def shared_rollouts(run: str | os.PathLike, include_data: bool = False) -> Iterator[dict[str, Any]]:
     "Each rollout as a dict with the columns of `shards.SCHEMA`, fit for sharing. One shard is in memory at a time."
     private = is_private(run)
     for path in shards(Run(run).path, "rollouts"):
-        for row in read_shard(path).to_pylist(maps_as_pydicts="strict"):
+        for row in as_dicts(read_shard(path)):
             yield row if include_data else without_data(row, private)

@@ -22,14 +22,14 @@ from .report import Report
 from .run import shards
 from .scan import Scan
 from .search import INDEXED, SEARCHED, Filter, containing, index_rows, keys, passing, step_of
-from .shards import SCHEMA, TURN, read_shard
+from .shards import SCHEMA, TURN, as_dicts, read_shard
 
 # %% ../../nbs/api/runs/watch.ipynb #cf296526
 def find_runs(folder: Path) -> list[Path]:
     if is_run(folder):
         return [folder]
     found = sorted(header.parent for depth in ("*", "*/*") for header in folder.glob(f"{depth}/run.json"))
-    if not found and (folder.is_file() or any(folder.glob("[!.]*"))):
+    if not found and (folder.is_file() or any(path.name != "reports" for path in folder.glob("[!.]*"))):
         partly = " Was it only partly copied?" * any((folder / name).is_dir() for name in ("metrics", "checkpoints"))
         raise RunError(f"{folder} is not a run folder: it has no run.json.{partly}")
     return found
@@ -69,7 +69,7 @@ class Watch:
     def group(self, key: int) -> list[dict[str, Any]]:
         "The whole rollouts of one group."
         tables = [read_shard(path, _SHOWN) for path, steps in self.shards.items() if step_of(key) in steps]
-        return [row for rows in tables for row in rows.filter(keys(rows) == key).to_pylist(maps_as_pydicts="strict")]
+        return [row for rows in tables for row in as_dicts(rows.filter(keys(rows) == key))]
 
     @property
     def algorithm(self) -> dict[str, Any]:
@@ -150,20 +150,18 @@ def _advance(watch: Watch, wanted: Filter, seconds: float) -> float:
 # %% ../../nbs/api/runs/watch.ipynb #920cafd3
 def _faults(watch: Watch) -> list[str]:
     names = sorted(f"{path.parent.name}/{path.name}" for path in {*watch.damaged, *watch.index.damaged})
-    faults = (
-        [f"{names[0]} cannot be read{f', nor can {len(names) - 1:,} more files' * (len(names) > 1)}."] if names else []
-    )
+    others = f", nor can {len(names) - 1:,} more files" * (len(names) > 1)
+    faults = [f"{name} cannot be read{others}." for name in names[:1]]
     saved = [int(name[5:]) for name in watch.listing.get("checkpoints", ()) if name.removeprefix("step-").isdigit()]
     recorded = set(watch.metrics.index)
+    played = [steps.start for steps in watch.shards.values()][:-1]  # a kill can leave the last without its metrics
     rewarded = set(watch.metrics.reward.dropna().index) if "reward" in watch.metrics else set()
     lacking = {
-        "metrics": set(range(1, max([0, *saved, *recorded]) + 1)) - recorded,
+        "metrics": {*range(1, max(saved, default=0) + 1), *played} - recorded,
         "rollouts": rewarded.difference(*watch.shards.values()),
     }
     for kind, steps in lacking.items():
         if steps:
-            which = (
-                f"step {min(steps)}" if len(steps) == 1 else f"{len(steps):,} steps from {min(steps)} to {max(steps)}"
-            )
-            faults.append(f"The {kind} of {which} are missing.")
+            several = f"{len(steps):,} steps from {min(steps)} to" if len(steps) > 1 else "step"
+            faults.append(f"The {kind} of {several} {max(steps)} are missing.")
     return faults

@@ -104,12 +104,13 @@ def faults(board: Board) -> Markup:
 
 # %% ../../nbs/api/views/board.ipynb #fbf34e08
 def head(board: Board) -> Markup:
-    watch, tabs, title = board.watch, list[str](), [tag("b", "Playground" if board.ground else "Dashboard")]
+    watch, tabs, title = board.watch, list[str](), [tag("b", "Playground")]
     if watch:
         name = next(name for name, found in board.watches.items() if found is watch)
         chooser = select("run", "", list(board.watches), name) if len(board.watches) > 1 else tag("b", name)
         title = [chooser, tag("small", progress(watch))]
     if any(board.folders.values()):
+        title = title if watch else [tag("b", "No run yet")]
         tabs = ["curves", "rollouts", "diagnosis", *["playground"] * bool(board.ground)]
     count = len(overview.findings_of(watch)) if watch else 0
     badges = {"diagnosis": tag("span.badge", count) if count else None}

@@ -153,7 +153,7 @@ def verdict(watch: Watch) -> Markup:
     return notice("good", tag("div", tag("b", "No findings"), tag("div", checked)))
 
 # %% ../../nbs/api/views/overview.ipynb #7569c0eb
-def breakdown(watch: Watch, smoothing: float, link: Callable[[str, dict[str, str]], Any] | None = None) -> Markup:
+def breakdown(watch: Watch, smoothing: float, link: Callable[[str, dict[str, Any]], Any] | None = None) -> Markup:
     "How the rollouts that have been indexed failed: over time, and at the start and the end."
     sections = []
     for split, title in [("train", "Failures in training"), ("valid", "Failures on held-out problems")]:

@@ -158,9 +158,9 @@ def playground(ground: Playground, view: View) -> Markup:
     tokenizer = getattr(getattr(ground.actor, "tokenizer", None), "backend_tokenizer", None)
     shading = tokenizer if view.shade else None
     if ground.episode.steps:
-        row = rollout_row(ground.episode, 0, ground.split, {})
-        row["turns"][0]["observation"] = plain(row["turns"][0]["observation"])
-        now = transcript(row, shading, ground.waiting)
+        begun = rollout_row(ground.episode, 0, ground.split, {})
+        begun["turns"][0]["observation"] = plain(begun["turns"][0]["observation"])
+        now = transcript(begun, shading, ground.waiting)
     else:
         now = tag("div.transcript", messages(plain(ground.waiting), unfolded=True))
     shown = [now, _reply_form(ground), notice("plain", Markup(ground.answer)) if ground.answer else None]

@@ -63,7 +63,7 @@ _CONTROLS = """
 .board .controls { display:flex; flex-wrap:wrap; align-items:flex-end; gap:6px 10px; margin-bottom:12px }
 .board .controls.slim { align-items:center; gap:18px }
 .board .controls :is(label, .range) { display:flex; flex-direction:column; gap:1px; margin:0 }
-.board .controls select { max-width:130px }
+.board .controls select { max-width:150px; padding-right:16px; text-overflow:ellipsis }
 .board .range div { display:flex; gap:3px }
 .board .grow { flex:1 1 130px; min-width:0 } .board .controls .grow :is(select, input) { width:100%; max-width:none }
 .sqlrl.board label.switch { display:flex; flex-direction:row; align-items:center; gap:6px; font-size:12px;
@@ -76,7 +76,7 @@ _CONTROLS = """
 # %% ../../nbs/api/views/style.ipynb #bdce59a5
 _CHARTS = """
 .board .tiles { display:flex; flex-wrap:wrap; gap:10px; margin-bottom:10px }
-.board .tile { flex:1 1 150px; max-width:300px; display:grid; padding:8px 12px; border-radius:6px;
+.board .tile { flex:1 1 150px; max-width:400px; display:grid; padding:8px 12px; border-radius:6px;
   background:var(--wash) }
 .board .tile b { font-size:22px; font-weight:600; line-height:1.25 }
 .board .charts { display:grid; grid-template-columns:repeat(auto-fill, minmax(max(270px, 26%), 1fr)); gap:14px 24px;
@@ -112,8 +112,8 @@ _ROLLOUTS = """
 .board .pager { height:32px; gap:3px; padding-left:9px }
 .board .item { padding:6px 9px; border-radius:6px; font-size:12px }
 .board :is(.item, .card[data-go]):hover { background:var(--wash) } .sqlrl.board .item.chosen { background:#3b82d624 }
-.board .asked, .sqlrl.board div.card pre { display:-webkit-box; -webkit-box-orient:vertical; -webkit-line-clamp:2;
-  overflow:hidden; overflow-wrap:anywhere }
+.board .asked, .sqlrl.board .cards .card pre { display:-webkit-box; -webkit-box-orient:vertical;
+  -webkit-line-clamp:2; overflow:hidden; overflow-wrap:anywhere }
 .board .item small { white-space:nowrap } .board .item small[title] { min-width:34px; text-align:right }
 .board .dot { display:inline-block; width:8px; height:8px; margin-right:2px; border-radius:50%; background:var(--tone) }
 .board .dot.unsolved { background:none; border:1.5px solid var(--tone) } .board .dot.pale { opacity:.25 }
@@ -123,7 +123,7 @@ _ROLLOUTS = """
 .board .card { display:flex; flex-direction:column; gap:4px; min-width:0; padding:7px 9px; border-radius:6px;
   border:1px solid var(--rule) }
 .board .card.chosen { border-color:var(--blue); box-shadow:0 0 0 1px var(--blue) }
-.sqlrl.board div.card pre { -webkit-line-clamp:4; padding:0; margin-bottom:auto; background:none; font-size:11px }
+.sqlrl.board .cards .card pre { -webkit-line-clamp:4; padding:0; margin-bottom:auto; background:none; font-size:11px }
 .board .chip { padding:0 7px; border-radius:9px; font-size:11px; font-weight:600; overflow-wrap:anywhere;
   color:color-mix(in srgb, var(--tone) 65%, currentColor); background:color-mix(in srgb, var(--tone) 16%, transparent) }
 .board .parts { display:flex; flex-wrap:wrap; gap:0 10px } .board .card small { font-size:11px }
