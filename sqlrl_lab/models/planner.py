@@ -32,10 +32,10 @@ from .weights import Trainable
 # %% ../../nbs/api/models/planner.ipynb #88a1d824
 def newest_turns(tokenizer: Any, conversation: Conversation, max_length: int) -> list[int]:
     lines = [line for m in conversation if m["role"] == "user" for line in m["content"].split("\n")] or [""]
-    pieces = tokenizer([f"\n{line}" for line in lines], add_special_tokens=False, verbose=False)["input_ids"]
+    pieces = tokenizer([f"\n{line}" for line in reversed(lines)], add_special_tokens=False, verbose=False)["input_ids"]
     room = max_length - tokenizer.num_special_tokens_to_add()
-    kept = max(1, int((np.cumsum([len(piece) for piece in reversed(pieces)]) <= room).sum()))
-    return tokenizer.encode("\n".join(lines[-kept:]), truncation=True, max_length=max_length)
+    kept = max(1, int((np.cumsum([len(piece) for piece in pieces]) <= room).sum()))
+    return tokenizer.encode("\n".join(reversed(lines[-kept:])), truncation=True, max_length=max_length)
 
 # %% ../../nbs/api/models/planner.ipynb #593f109c
 def _logits(model: Any, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -70,9 +70,9 @@ def _classifier(name: str, acts: Sequence[str] | None) -> tuple[Any, Any]:
     labels = {"id2label": dict(enumerate(acts)), "label2id": {act: i for i, act in enumerate(acts)}} if acts else {}
     with explained(name), no_progress_bars(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **labels}
+        options: dict[str, Any] = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **labels}
         model = AutoModelForSequenceClassification.from_pretrained(name, **options)
-        return model, AutoTokenizer.from_pretrained(name, truncation_side="left", split_special_tokens=True)
+        return model, AutoTokenizer.from_pretrained(name, split_special_tokens=True)
 
 
 def _length(model: Any, tokenizer: Any, asked: int | None) -> int:

@@ -101,18 +101,20 @@ class DialogueRecipe(Recipe):
         return task.baselines()
 
     def stages(self, task: Dialogue) -> list[tuple[Task, Algorithm]]:
-        acts = task.supervised()
-        warm_start = (
-            [stage(acts, self.sft_problems(acts), self.sft, self.sft_epochs)] if self.sft and acts.train else []
-        )
-        return [*warm_start, stage(task, task.train, self.rl, self.rl_epochs)]
+        return [*_warm_start(self, task.supervised()), stage(task, task.train, self.rl, self.rl_epochs)]
+
+# %% ../../nbs/api/recipes/dialogue.ipynb #8618ded0
+def _warm_start(recipe: DialogueRecipe, acts: Task) -> list[tuple[Task, Algorithm]]:
+    if not recipe.sft or not (examples := recipe.sft_problems(acts)):
+        return []
+    epoch = -(-len(examples) // recipe.sft.prompts_per_step)
+    return [stage(acts, examples, recipe.sft.replace(eval_steps=recipe.sft.eval_steps or epoch), recipe.sft_epochs)]
 
 # %% ../../nbs/api/recipes/dialogue.ipynb #f1c4b3e4
 def _changed(recipe: DialogueRecipe, changes: Mapping[str, Any]) -> Any:
     given = {name.replace("_epochs", ".max_steps") for name in changes}
-    recipe = recipe.replace(
-        with_models={name: value for name, value in recipe.with_models.items() if name not in given}
-    )
+    kept = {name: value for name, value in recipe.with_models.items() if not given & {name, name.partition(".")[0]}}
+    recipe = recipe.replace(with_models=kept)
     for name, value in changes.items():
         if name.startswith("scenario."):
             name, value = "scenario", {**recipe.scenario, name.removeprefix("scenario."): value}
@@ -147,7 +149,7 @@ def _run(recipe: DialogueRecipe, task: Any, out: str | os.PathLike | None, progr
 def _published() -> DialogueRecipe:
     best: dict[str, Any] = {"load_best_model_at_end": True, "save_total_limit": 1}
     sft = SFT(
-        learning_rate=6e-6, prompts_per_step=8, lr_scheduler_type="linear", eval_steps=100, save_steps=500, **best
+        learning_rate=6e-6, prompts_per_step=8, lr_scheduler_type="linear", eval_steps=None, save_steps=500, **best
     )
     return DialogueRecipe(
         name="ppdpp",
@@ -158,20 +160,27 @@ def _published() -> DialogueRecipe:
         rl=REINFORCE(max_steps=50, prompts_per_step=20, learning_rate=4.5e-6, eval_steps=5, save_steps=5, **best),
     )
 
-# %% ../../nbs/api/recipes/dialogue.ipynb #f0e2e1f5
+# %% ../../nbs/api/recipes/dialogue.ipynb #e5bebf54
+_FEW: dict[str, dict[str, Any]] = {
+    "sft": {"max_steps": 150, "learning_rate": 5e-4, "eval_steps": 25},
+    "rl": {"max_steps": 2, "prompts_per_step": 4, "num_generations": 1, "learning_rate": 2e-5, "warmup_steps": 0}
+    | {"eval_steps": None, "load_best_model_at_end": False, "save_steps": 1},
+    "scenario": {"max_turns": 4},
+}
+
+
 def _small() -> DialogueRecipe:
-    brisk: dict[str, Any] = {"lr_scheduler_type": "linear", "load_best_model_at_end": True, "save_steps": 1000}
-    sft = SFT(max_steps=300, prompts_per_step=32, learning_rate=5e-4, eval_steps=100, max_eval_problems=500, **brisk)
-    rl = REINFORCE(max_steps=150, prompts_per_step=8, num_generations=4, learning_rate=2e-4, eval_steps=25, **brisk)
-    few = {"rl.max_steps": 2, "rl.prompts_per_step": 4, "rl.num_generations": 1, "rl.learning_rate": 2e-5}
-    few |= {"rl.eval_steps": 2, "rl.max_eval_problems": 4, "rl.save_steps": 1, "rl.load_best_model_at_end": False}
+    both: dict[str, Any] = {"lr_scheduler_type": "linear", "load_best_model_at_end": True, "save_steps": 1000}
+    sft = SFT(max_steps=400, prompts_per_step=32, learning_rate=1e-3, warmup_steps=0.1, eval_steps=400, **both)
+    rl = REINFORCE(max_steps=100, prompts_per_step=8, num_generations=4, learning_rate=2e-4, warmup_steps=5, **both)
+    few = {f"{part}.{name}": value for part, changes in _FEW.items() for name, value in changes.items()}
     return DialogueRecipe(
         name="ppdpp",
         model="google/bert_uncased_L-2_H-128_A-2",
         system="HuggingFaceTB/SmolLM2-135M-Instruct",
         max_length=128,
-        sft=sft,
-        rl=rl,
+        sft=sft.replace(max_eval_problems=500),
+        rl=rl.replace(entropy_coef=0.03, save_steps=50),
         with_models={**few, "test_limit": 8, "check_limit": 60},
     )
 

@@ -65,11 +65,13 @@ class REINFORCE(OnPolicy):
             raise ValueError("the baseline needs two episodes a step. Raise prompts_per_step or num_generations.")
 
     def learn(self, learner: Learner, task: Task, episodes: Sequence[Episode], step: int) -> Metrics:
-        compared, learnt, advantages = defaultdict(list), list[Episode](), list[float]()
+        compared: dict[int, list[tuple[Episode, float]]] = defaultdict(list)
+        learnt, advantages = list[Episode](), list[float]()
         for i, group in enumerate(groups_of(episodes)):
             compared[i if self.num_generations > 1 else 0] += group
         for peers in compared.values():
-            for (episode, _), found in zip(peers, turn_advantages([returns(*peer, self.gamma) for peer in peers])):
+            earned = [returns(episode, total, self.gamma) for episode, total in peers]
+            for (episode, _), found in zip(peers, turn_advantages(earned)):
                 episode.advantage = float(found[0])
                 learnt.append(episode)
                 advantages += np.repeat(found, [len(turn.action.ids) for turn in episode.steps]).tolist()

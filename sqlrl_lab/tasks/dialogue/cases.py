@@ -73,6 +73,8 @@ def parse_case(scenario: Scenario, row: Any, name: str) -> Case:
         _check_prices(scenario.prices, facts)
     following = [{"speaker": "sys", "text": "", "strategy": row["strategy"]}] if row.get("strategy") else []
     case = Case(name, facts, tuple(_turn(scenario, turn) for turn in (*dialog, *following)))
+    if not all(turn.text.strip() for turn in opening(scenario, case) if not turn.act):
+        raise ValueError("an opening line is empty")
     if [turn.speaker for turn in opening(scenario, case)][-1:] != ["usr"]:
         raise ValueError(f'{scenario.name} opens with the first two turns of "dialog", and the user must speak last')
     return case

@@ -110,7 +110,7 @@ class Critic:
         return (by_sampling if self.sampled else by_likelihood)(self.model, talks) if talks else []
 
     def verdicts(self, talks: Sequence[Talk]) -> list[Verdict | None]:
-        return [opinion and _verdict(self, talk, opinion) for talk, opinion in zip(talks, self.opinions(talks))]
+        return [_verdict(self, talk, found) if found else None for talk, found in zip(talks, self.opinions(talks))]
 
 
 def _verdict(critic: Critic, talk: Talk, opinion: Opinion) -> Verdict:

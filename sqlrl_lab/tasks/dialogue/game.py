@@ -34,7 +34,7 @@ class State(NamedTuple):
     used: frozenset[str] = frozenset()
 
 
-SELLERS = [Seller(*traits) for traits in product((3, 4, 5), (2, 3, 4), (False, True), (False, True))]
+SELLERS = [Seller(*traits) for traits in product((3, 4, 5), (2, 3), (False, True), (False, True))]
 
 # %% ../../../nbs/api/tasks/dialogue/game.ipynb #d065d58f
 def _effect(seller: Seller, state: State, act: str) -> tuple[str, int, int]:
@@ -43,10 +43,10 @@ def _effect(seller: Seller, state: State, act: str) -> tuple[str, int, int]:
         return "repeated", 0, 1
     return {
         "inquire": ("hurried" if seller.hurried else "relaxed", 0, 0),
-        "compliment": ("pleased", 0, -2),
+        "compliment": ("pleased", 0, -3),
         "counter": ("lower", 1, 1),
         "criticise": ("lower", 2, 1) if seller.worn else ("offended", 0, 2),
-        "threaten": ("last", STEPS, seller.patience - state.spent - seller.hurried),
+        "threaten": ("last", STEPS, seller.patience - state.spent - 1) if seller.hurried else ("unmoved", 0, 2),
         "agree": ("deal", 0, 0),
     }[act]
 
@@ -66,13 +66,13 @@ def habit(seller: Seller, state: State, chance: random.Random) -> str:
     "The ordinary buyer's next act. It uses only what the seller has said."
     hurry = "inquire" in state.used and seller.hurried
     weights = {"inquire": 10, "compliment": 6, "counter": 55, "agree": 3 + 4 * state.steps}
-    weights |= {"criticise": 25 if seller.worn else 4, "threaten": 25 if hurry else 2}
+    weights |= {"criticise": 35 if seller.worn else 3, "threaten": 35 if hurry else 2}
     if state.reply == "opening":
         weights["inquire"] = 120
     elif state.reply in ("firm", "last"):
         weights["agree"] = 600
     elif is_tense(seller, state):
-        weights |= {"agree": 500, "compliment": 220}
+        weights |= {"agree": 1200, "compliment": 800}
     weights = {act: 1 if act in state.used and act != "counter" else weight for act, weight in weights.items()}
     return chance.choices(list(weights), list(weights.values()))[0]
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ...core.digests import seed_of
 from ...core.errors import ConfigError, DataError
 from .cases import Case, read_cases
 from .scenario import Scenario, needed_facts
@@ -19,11 +20,12 @@ from .simulation import game_cases
 # %% ../../../nbs/api/tasks/dialogue/labels.ipynb #d8747869
 def _from_game(scenario: Scenario) -> list[Case]:
     cases = []
-    for i, case in enumerate(game_cases("valid")):
+    for case in game_cases("valid"):
         prices = dict(zip(scenario.prices or (), (case.facts["seller_price"], case.facts["buyer_price"])))
         facts = {**dict.fromkeys(needed_facts(scenario), case.facts["item"]), **prices}
-        solved = case.facts["solved"] and i % 2 == 0
-        cases.append(Case(case.id, {**facts, "solved": solved}, case.recorded[: -2 if i % 2 else None]))
+        whole = seed_of("whole", case.id) % 2 == 0
+        solved = whole and case.facts["solved"]
+        cases.append(Case(case.id, {**facts, "solved": solved}, case.recorded[: None if whole else -2]))
     return cases
 
 # %% ../../../nbs/api/tasks/dialogue/labels.ipynb #0842a86e

@@ -86,7 +86,8 @@ class SelfPlay:
         return sum(count for role, count in counts if hasattr(self.cast[role], "base_url"))
 
     def fingerprint(self) -> str:
-        return digest([_who(self.cast[role]) for role in ROLES], self.sample_critic, self.label)
+        threshold = self.check and round(self.check.threshold, 4)  # its last digits differ between machines
+        return digest([_who(self.cast[role]) for role in ROLES], self.sample_critic, threshold)
 
 
 def _who(model: Any) -> str:

@@ -64,10 +64,12 @@ _SELLER = {
     "last": ["Wait! {price}, my lowest.", "Don't go. {price}, final.", "Hold on, {price} and no less."],
     "firm": ["No, {price} is my floor.", "I can't go under {price}.", "{price} is as low as it gets."],
     "offended": ["Nonsense, it's flawless.", "That's insulting.", "There is nothing wrong with it."],
+    "unmoved": ["Suit yourself.", "Threats won't work.", "Go ahead, I can wait."],
     "repeated": ["You said that already.", "We've been over that.", "I heard you the first time."],
     "deal": ["Sold.", "It's yours.", "Deal, {price}.", "Great, come and get it."],
     "left": ["Forget it. Goodbye.", "I'll sell to someone else.", "We're done here.", "No sale. Good luck."],
     "tense": ["Don't push me.", "I'm losing patience.", "This is getting tiresome.", "I've had nearly enough."],
+    "weary": ["And no more sweet talk.", "Flattery won't help again.", "Decide now.", "Take it or leave it."],
 }
 
 # %% ../../../nbs/api/tasks/dialogue/simulation.ipynb #16ddabac
@@ -86,7 +88,8 @@ def play_turn(talk: Talk, act: str) -> Verdict:
     state = reduce(lambda now, turn: respond(seller, now, turn.act) if turn.act else now, talk.turns, State())
     act = habit(seller, state, chance) if act == NO_ACT else act
     state = respond(seller, state, act)
-    kinds, price = [state.reply, "tense"][: 1 + is_tense(seller, state)], _price(talk.case, state)
+    warning = ["weary" if "compliment" in state.used else "tense"] * is_tense(seller, state)
+    kinds, price = [state.reply, *warning], _price(talk.case, state)
     bid, reply = chance.choice(_BUYER[act]), " ".join(chance.choice(_SELLER[kind]) for kind in kinds)
     talk.turns += [Turn("sys", bid.format(price=money(price)), act), Turn("usr", reply.format(price=money(price)))]
     return game_verdict(state, price)
@@ -97,7 +100,7 @@ _ITEMS = {
     "valid": ["piano", "scooter", "bookcase", "printer"],
     "test": ["armchair", "telescope", "violin", "freezer", "canoe", "mirror"],
 }
-_ROUNDS = {"train": 40, "valid": 4, "test": 10}
+_ROUNDS = {"train": 60, "valid": 6, "test": 15}
 
 
 def _case(split: str, number: int) -> Case:

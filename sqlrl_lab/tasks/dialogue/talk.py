@@ -51,13 +51,13 @@ def worth(verdict: Verdict) -> float:
     return 1.0 if verdict.price is None else 1.0 + min(verdict.value, 1.0)
 
 
-def outcome(payoff: Sequence[float], **_: Any) -> list[float]:
-    "1 for a success, plus a deal's SL up to 1. For a failure, the last critic value, up to 0.5."
-    return list(payoff)
+def outcome(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
+    "1 for a success, plus a deal's SL up to 1. For a failure, the last critic value, up to 0.5; -1 if unfinished."
+    return [found.details.get("payoff", -1.0) for found in outcomes]
 
 
-def turn_cost(turns: Sequence[int], **_: Any) -> list[float]:
-    return [-TURN_COST * count for count in turns]
+def turn_cost(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
+    return [-TURN_COST * found.details.get("turns", 0) for found in outcomes]
 
 # %% ../../../nbs/api/tasks/dialogue/talk.ipynb #2745f0ba
 def _shown(talk: Talk) -> list[Block]:

@@ -54,12 +54,12 @@ class DialogueEnv:
 # %% ../../../nbs/api/tasks/dialogue/task.ipynb #1ff0a19a
 def dialogue_figures(scenario: Scenario, episodes: Sequence[Episode]) -> dict[str, list]:
     found = [episode.outcome.details for episode in episodes]
-    turns = [details.get("turns", scenario.max_turns) for details in found]
+    turns = [details["turns"] for details in found]
     name, key = ("SL", "sl") if scenario.prices else ("summed critic values", "summed_values")
     figures = {
-        "reward": [details.get("payoff", 0.0) - TURN_COST * taken for details, taken in zip(found, turns)],
+        "reward": [details["payoff"] - TURN_COST * taken for details, taken in zip(found, turns)],
         "average turns": turns,
-        name: [details.get(key, 0.0) for details in found],
+        name: [details[key] for details in found],
     }
     for turn in range(1, scenario.max_turns + 1):
         figures[f"success by turn {turn}"] = [e.outcome.solved and taken <= turn for e, taken in zip(episodes, turns)]
@@ -130,7 +130,7 @@ class DialogueTask(ChoosingActs):
 
     def fingerprint(self, problems: Sequence[Case]) -> Mapping[str, Any]:
         data = digest([(self.fields(case), opening(self.scenario, case)) for case in problems], self.seed)
-        world = digest(self.scenario, self.world.fingerprint(), self.check)
+        world = digest(self.scenario, self.world.fingerprint())
         return {"problems": len(problems), "data": data, "world": world, "judged by": self.world.label}
 
     def __repr__(self) -> str:
