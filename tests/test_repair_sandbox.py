@@ -7,11 +7,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import indent
 
+import duckdb
 import psutil
 import pytest
 
 from sqlrl_lab.tasks.repair.engine import MAX_OPEN
-from sqlrl_lab.tasks.repair.sandbox import run, worker
+from sqlrl_lab.tasks.repair.sandbox import Worker, run, worker
 
 DATA = "CREATE TABLE pet AS FROM (VALUES ('Rex', 31), ('Tom', 4)) AS t(name, kg)"
 ENDLESS = "SELECT sum(hash(range)) FROM range(1000000000000)"
@@ -68,6 +69,16 @@ def test_no_file_is_read_or_written(tmp_path):
     ]
     assert {result.status for result in results} == {"error"}
     assert [path.name for path in tmp_path.iterdir()] == ["mine.csv"]
+
+
+def test_stored_secrets_are_out_of_reach(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder, fresh = tmp_path / ".duckdb" / "stored_secrets", Worker()
+    duckdb.connect(config={"secret_directory": str(folder)}).execute("CREATE PERSISTENT SECRET mine (TYPE http)")
+    for sql in ["FROM duckdb_secrets()", "CREATE PERSISTENT SECRET other (TYPE http)", "DROP PERSISTENT SECRET mine"]:
+        assert not fresh.run(sql, DATA, (), 5)[0].rows
+    fresh.stop()
+    assert [path.stem for path in folder.iterdir()] == ["mine"]
 
 
 def test_the_prompt_is_true_of_the_interpreter():

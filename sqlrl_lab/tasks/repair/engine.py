@@ -27,6 +27,7 @@ _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
+    "allow_persistent_secrets": False,  # DuckDB 1 reaches their folder even without external access
 }
 _LOCK = """ATTACH ':memory:' AS scratch; SET GLOBAL TimeZone = 'UTC';
     SET enable_external_access = false; SET lock_configuration = true"""
