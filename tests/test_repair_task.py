@@ -283,6 +283,14 @@ def test_predictions_stay_in_sqlite_and_run_on_a_copy(own, tmp_path):
     assert [b.private for b in task.score(problem, "SELECT kg FROM pet").outcome.display if b.rows] == [True, True]
 
 
+def test_a_near_miss_that_only_a_witness_rejects_is_not_hard_coded():
+    demo = lab.Text2SQL.demo()
+    asked = next(p for p in demo.train if p.gold == "SELECT status FROM orders GROUP BY status HAVING COUNT(*) > 60")
+    task = lab.SQLRepair.from_predictions(demo, {asked.id: "SELECT nothing"})
+    score = task.score(everything(task)[0], asked.gold.replace(">", ">="))
+    assert score.outcome.status == "mismatch" and score.total > 0
+
+
 def test_mistakes_from_reports_keep_their_splits():
     demo = lab.Text2SQL.demo()
     actor = Scripted(lambda question, _: "SELECT nothing")

@@ -15,9 +15,9 @@ from itertools import pairwise
 
 from ...sql.compare import snapped
 from ...sql.sandbox import MAX_QUERY_LENGTH, Result, is_trivial
-from ...sql.text import tokens
+from ...sql.text import tokens, unquote
 from .pipelines import STEPS
-from .problems import Problem, Source, Trial, agree
+from .problems import Generated, Problem, Source, Trial, agree
 
 # %% ../../../nbs/api/tasks/repair/grading.ipynb #da050e8a
 WEIGHTS = {
@@ -81,10 +81,18 @@ def _names_a_table(code: str, source: Source) -> bool:
     return any(name.lower() in text for name in source.tables())
 
 
+def _spells_out(code: str, result: Result) -> bool:
+    written = {unquote(word).lower() for word in words(code)}
+    return all(
+        str(cell).lower().removeprefix("-") in written for row in result.rows for cell in row if cell is not None
+    )
+
+
 def _hard_coded(problem: Problem, code: str, trial: Trial, source: Source) -> bool:
     if trial.failure:
         return False
     constant = trial.looks_right and not trial.right[0] and agree(trial.seen[0], trial.hidden[0])
+    constant = constant and (isinstance(source, Generated) or _spells_out(code, trial.seen[0]))
     return (constant and not is_trivial(trial.seen[0])) or (
         _names_a_table(problem.gold, source) and not _names_a_table(code, source)
     )

@@ -26,8 +26,11 @@ def read_code(reply: str, language: str) -> str:
 _STEP = re.compile(rf"\b({'|'.join(STEPS)})\b|(?:^|\bstep\W+(?:(?:is|was)\W+)?)([1-{len(STEPS)}])\b", re.I)
 
 
+_CUES = (r"faulty step is", r"\bfault")
+
+
 def step_named(text: str) -> str:
-    sentences = sorted(re.split(r"[.\n]", text.strip()), key=lambda sentence: "fault" not in sentence.lower())
+    sentences = sorted(re.split(r"[.\n]", text.strip()), key=lambda s: [not re.search(cue, s, re.I) for cue in _CUES])
     found = next(filter(None, map(_STEP.search, sentences)), None)
     return "" if not found else found[1].lower() if found[1] else STEPS[int(found[2]) - 1]
 
