@@ -317,6 +317,12 @@ def test_own_files_that_cannot_be_used(tmp_path, options, message):
         own(tmp_path, **options)
 
 
+def test_rows_that_are_out_of_step_in_a_part_of_the_file_are_refused(tmp_path):
+    rows = ["name,kg\n", *(f"pet {n},{n}\n" for n in range(1, 101))]
+    with pytest.raises(lab.LabError, match="different orders, first at row 91"):
+        own(tmp_path, "".join(rows), "".join([*rows[:90], *rows[91:], "Ash,2\n"]))
+
+
 def test_a_cell_cannot_pass_for_a_row(tmp_path):
     task = own(tmp_path, DIRTY.replace("Kit", '"Kit|1|x\n9|Fake"'))
     assert '\n3|"Kit|1|x\\n9|Fake"|3|\n' in task.messages(task.test[0])[1]["content"]

@@ -82,8 +82,6 @@ class CleaningEnv(ToolEnv):
     @tool
     def fix(self, row: int, column: str, value: str) -> str:
         "Set one cell."
-        if value.encode(errors="ignore").decode() != value:
-            raise ToolError("That value holds an escape that is no character.")
         _edit(self, call_text("fix", row, column, value), row, {**_row(self, row), _column(self, column): value})
         return "Done."
 

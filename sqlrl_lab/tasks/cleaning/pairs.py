@@ -8,7 +8,7 @@ __all__ = ['Cells', 'read_pair', 'windows', 'split']
 # %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #bd168fcf
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from operator import eq
+from operator import eq, ne
 from pathlib import Path
 from unicodedata import normalize
 
@@ -49,6 +49,12 @@ def _moved(before: Cells, after: Cells) -> int:
     columns = zip(zip(*before), zip(*after))
     return sum((Counter(old) & Counter(new)).total() - sum(map(eq, old, new)) for old, new in columns)
 
+
+def _displaced(before: Cells, after: Cells) -> list[int]:
+    olds, news = Counter(before), Counter(after)
+    pairs = enumerate(zip(before, after), 1)
+    return [n for n, (old, new) in pairs if olds[old] == news[old] == 1 and sum(map(ne, old, new)) > 1]
+
 # %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #381a23d5
 def read_pair(dirty: Path, clean: Path) -> tuple[list[str], Cells, Cells]:
     "The dirty table's column names, its rows, and the clean rows."
@@ -62,8 +68,10 @@ def read_pair(dirty: Path, clean: Path) -> tuple[list[str], Cells, Cells]:
     after = [tuple(row[place] for place in places) for row in after]
     if before == after:
         raise DataError(f"{dirty} and {clean} hold the same cells, so there is nothing to clean.")
-    if 4 * _moved(before, after) > len(before) * len(names):
-        raise DataError(f"The rows of {dirty} and {clean} are in different orders. Sort both in the same way.")
+    displaced = _displaced(before, after)
+    if len(displaced) > 1 or 4 * _moved(before, after) > len(before) * len(names):
+        where = f", first at row {displaced[0]:,}" if displaced else ""
+        raise DataError(f"The rows of {dirty} and {clean} are in different orders{where}. Sort both in the same way.")
     return names, before, after
 
 # %% ../../../nbs/api/tasks/cleaning/pairs.ipynb #7c81be63
