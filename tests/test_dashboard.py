@@ -227,11 +227,11 @@ def test_what_is_not_a_run_is_refused(run, tmp_path, capsys):
 
 
 def test_shards_without_the_optional_columns_open(run, task):
-    for path in (run / "rollouts").iterdir():
+    for path in sorted((run / "rollouts").iterdir())[:2]:
         rows = pq.ParquetFile(path).read().drop_columns(["question", "db_id"])
         with path.open("wb") as file:
             pq.write_table(rows, file)
-    assert task.train[0].question in look(Board(run), tab="rollouts", text=task.train[0].question[:20]).text
+    assert len(look(Board(run), tab="rollouts", text=task.train[0].question).having("item")) == 3
     assert len(lab.Run(run).rollouts()) == len(list(shared_rollouts(run))) == 36
 
 

@@ -113,7 +113,11 @@ def _table(block: Block) -> Markup:
 
 def _bars(block: Block) -> Markup:
     rows = [
-        [tag("span", label), tag("span.track", tag("i", style=f"width:{value:.1%}")), tag("small", f"{value:.0%}")]
+        [
+            tag("span", label, title=label),
+            tag("span.track", tag("i", style=f"width:{value:.1%}")),
+            tag("small", f"{value:.0%}"),
+        ]
         for label, value in zip(block.columns, block.values)
     ]
     return tag("div.bars", rows)

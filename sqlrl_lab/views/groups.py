@@ -123,8 +123,9 @@ def _history(watch: Watch, view: View) -> Markup:
         chart("Its reward, lowest to highest", [reward], leads_to=to),
         chart("Its samples solved", [Line("solved", solved, COLOURS[2], exact=True)], percent=True, leads_to=to),
     ]
-    head = notice("plain", tag("div", "Following ", tag("b", view.problem)), button("link", "Stop", problem=""))
-    return join([head, tag("div.charts.low", charts)])
+    once = ", which was played at only one step" * (len(solved) == 1)
+    head = notice("plain", tag("div", "Following ", tag("b", view.problem), once), button("link", "Stop", problem=""))
+    return join([head, None if once else tag("div.charts.low", charts)])
 
 
 def browser(watch: Watch, view: View) -> Markup:

@@ -18,7 +18,6 @@ from ..core.calls import plain
 from ..core.episodes import Action, Actor, Conversation, Episode, Sampling, Step
 from ..core.errors import ConfigError, DataError, unknown
 from ..core.markup import join, tag
-from ..core.scores import Outcome
 from ..core.task import Env, Task, score_episodes
 from ..runs.shards import rollout_row
 from .controls import View, button, entry, notice, select, switch

@@ -41,7 +41,7 @@ _CONTROLS = """
 .board :is(button, select, textarea, input:not([type=range], [type=checkbox])) { font:inherit; color:inherit;
   background:none; border:1px solid var(--rule); border-radius:5px; padding:0 7px; height:27px; margin:0 }
 .board option { background:var(--jp-layout-color1, var(--colab-primary-surface-color, Canvas)) }
-.board input:is([type=range], [type=checkbox]) { appearance:none; margin:0; cursor:pointer }
+.board input:is([type=range], [type=checkbox]) { appearance:none; margin:0; color:inherit; cursor:pointer }
 .board input[type=checkbox] { width:14px; height:14px; border:1px solid var(--faint); border-radius:3px }
 .board input:checked { border-color:var(--blue); background:var(--blue) content-box; padding:2px }
 .board input[type=range] { width:110px; height:4px; border-radius:2px; background:var(--rule) }
@@ -138,9 +138,9 @@ _ROLLOUTS = """
 .board .entry.policy details { padding-top:6px } .board .entry small:empty { display:block }
 .board .turn { display:flex; gap:20px } .board .turn > div { flex:1; min-width:0 }
 .board .turn + :is(.turn, .entry) { margin-top:10px; padding-top:6px; border-top:1px solid #8882 }
-.board aside { flex:0 0 240px; padding-top:6px; font-size:12px }
-.sqlrl.board aside .block { flex:1 1 100% }
-.board aside .bars { grid-template-columns:minmax(0, 1fr) 70px 32px; gap:0 8px }
+.board aside { flex:0 1 auto; max-width:min(396px, 52%); padding-top:6px; font-size:12px }
+.sqlrl.board aside .block { flex:none; width:186px }
+.board aside .bars { grid-template-columns:minmax(0, 1fr) 44px 32px; gap:0 8px }
 .board .bars span { overflow:hidden; text-overflow:ellipsis; white-space:nowrap }
 .board .token { background:rgb(224 131 58 / calc(var(--doubt) * .75)) } .board .token:hover { outline:1px solid }
 @container (max-width: 720px) { .board :is(.browser, .breakdown) { grid-template-columns:minmax(0, 1fr) } }
