@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lab export bench
+.PHONY: demo test test-unsloth gpu lab export bench
 
 demo: $(VENV)/.base
 	$(BIN)/sqlrl-lab demo
@@ -16,6 +16,16 @@ test: $(VENV)/.dev $(VENV)/ipywidgets7
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 	PYTHONPATH=$(VENV)/ipywidgets7 EXPECTED_IPYWIDGETS=7.7.1 $(BIN)/pytest tests/test_dashboard.py
+
+# Unsloth holds trl and transformers back, so it gets an environment of its own.
+test-unsloth: $(VENV)/unsloth/.installed
+	$(VENV)/unsloth/bin/pytest -p unsloth tests/test_unsloth.py tests/test_trl.py tests/test_grpo.py
+	$(VENV)/unsloth/bin/pytest tests/test_gpu.py -k "not benchmark"
+
+# The GPU tests and benchmark. Once installed, it needs no network.
+gpu: $(VENV)/.dev
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py; tests=$$?; \
+	HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu_step.py && exit $$tests
 
 lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab nbs/index.ipynb
@@ -39,6 +49,11 @@ $(BIN)/python:
 # Colab's ipywidgets, beside the current one.
 $(VENV)/ipywidgets7: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ ipywidgets==7.7.1 ipython-genutils==0.2.0
+
+$(VENV)/unsloth/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[unsloth]' pytest
+	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .

@@ -5,6 +5,8 @@ import pytest
 
 from sqlrl_lab.core.settings import settings
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or TRL reports each trainer that a test makes
+
 
 @pytest.fixture(scope="session")
 def data():

@@ -30,6 +30,7 @@ class Settings(Config):
     max_value_bytes: PositiveInt
     token_budget: PositiveInt
     cache_budget: PositiveInt
+    static_decoding: bool
 
 # %% ../../nbs/api/core/settings.ipynb #0ce2e6e3
 @cache

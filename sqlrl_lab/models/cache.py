@@ -44,10 +44,10 @@ class Cache:
         self.slot = np.arange(layers[0].shape[2])
         self.room = 0
 
-    def pack(self, blocks: list[list[int]], paths: Sequence[np.ndarray]) -> np.ndarray:
+    def pack(self, blocks: list[list[int]], paths: Sequence[np.ndarray], room: int = ROOM) -> np.ndarray:
         "Lay out `blocks`, whose members index `paths`. Returns the seat of each path."
         nodes = [np.unique(np.concatenate([paths[i] for i in block])) for block in blocks]
-        self.seats, self.filled, self.room = max(map(len, blocks)), max(map(len, nodes)), ROOM
+        self.seats, self.filled, self.room = max(map(len, blocks)), max(map(len, nodes)), room
         width = self.filled + self.room * self.seats
         source, mask = np.zeros((len(blocks), width), np.int64), np.zeros((len(blocks), self.seats, width), bool)
         mask[:, :, self.filled :] = np.tile(np.eye(self.seats, dtype=bool), self.room)

@@ -15,6 +15,7 @@ from .cache import SEATS, Cache, block_width, seat
 from .draw import Replies
 from .memory import Memory, prefix_names
 from .prefill import prefill
+from .static import decode_static
 from .tree import build_tree
 
 # %% ../../nbs/api/models/decode.ipynb #389b13aa
@@ -50,7 +51,12 @@ def _remember(memory: Memory, cache: Cache, replies: Replies, ended: np.ndarray,
 
 # %% ../../nbs/api/models/decode.ipynb #1ad1d2a2
 def tree_sample(
-    model: PreTrainedModel, replies: Replies, budget: int, cache_budget: int, memory: Memory | None = None
+    model: PreTrainedModel,
+    replies: Replies,
+    budget: int,
+    cache_budget: int,
+    memory: Memory | None = None,
+    static: bool = False,
 ) -> None:
     "Write all of `replies`."
     order = np.array(sorted(np.flatnonzero(replies.limit).tolist(), key=lambda i: list(replies.prompts[i])))
@@ -58,5 +64,6 @@ def tree_sample(
     blocks = seat(prompts)
     slots = block_width(max(map(len, prompts))) + max(map(len, blocks)) * replies.limit.max()
     waves = min(len(blocks), -(-len(blocks) * slots // cache_budget))
+    decode = decode_static if static else _decode
     for wave in np.array_split(np.arange(len(blocks)), waves):
-        _decode(model, replies, order[blocks[wave[0]][0] : blocks[wave[-1]][-1] + 1], budget, memory)
+        decode(model, replies, order[blocks[wave[0]][0] : blocks[wave[-1]][-1] + 1], budget, memory)

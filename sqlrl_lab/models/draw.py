@@ -55,16 +55,20 @@ class Replies:
 
     def extend(self, live: np.ndarray, logits: Tensor, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "Add a token to each reply in `live`. Returns the tokens, and whether each reply goes on."
-        at = self.length[live]
-        inputs = (torch.as_tensor(x, device=logits.device) for x in (row, self.uniform[live, at]))
+        inputs = (torch.as_tensor(x, device=logits.device) for x in (row, self.uniform[live, self.length[live]]))
         tokens, logprobs, entropy = (x.cpu().numpy() for x in draw(logits, next(inputs), next(inputs), self.sampling))
+        return tokens, self.record(live, tokens, logprobs, entropy)
+
+    def record(self, live: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray, entropy: np.ndarray) -> np.ndarray:
+        "Add tokens that are already drawn. Returns whether each reply goes on."
+        at = self.length[live]
         if not np.isfinite(entropy).all():
             raise LabError("The model's logits are not finite: its weights are damaged, or overflow this precision.")
         self.ids[live, at], self.logprobs[live, at] = tokens, logprobs
         self.entropy[live] += entropy
         self.length[live] += 1
         self.stopped[live] = [self.chat.ended(self.ids[i, : self.length[i]], self.sampling.stop) for i in live]
-        return tokens, ~self.stopped[live] & (self.length[live] < self.limit[live])
+        return ~self.stopped[live] & (self.length[live] < self.limit[live])
 
     def action(self, i: int) -> Action:
         ids, logprobs = (x[i, : self.length[i]].tolist() for x in (self.ids, self.logprobs))

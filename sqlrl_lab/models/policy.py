@@ -25,6 +25,7 @@ from ..core.errors import ConfigError
 from ..core.files import write_json
 from ..core.settings import settings
 from .attention import runs_trees
+from .budgets import budgets, halve, retrying
 from .chat import Chat, in_own_form, mark
 from .decode import tree_sample
 from .draw import Replies
@@ -65,7 +66,8 @@ class Policy(Trainable):
         super().__init__(model)
         self.tokenizer, self.chat = tokenizer, Chat(tokenizer, self.network, chat_template_kwargs)
         self.hidden_size = self.network.get_output_embeddings().in_features
-        self.token_budget, self.cache_budget = settings().token_budget, settings().cache_budget
+        self.token_budget, self.cache_budget = budgets(self.network)
+        self.static_decoding = settings().static_decoding
         self.memory: Memory | None = None
 
     @classmethod
@@ -78,6 +80,7 @@ class Policy(Trainable):
         device: str | torch.device | None = None,  # by default CUDA, else MPS, else the CPU
         dtype: torch.dtype | None = None,  # by default the fastest that is safe on the device
         chat_template_kwargs: Mapping[str, Any] | None = None,  # such as {"enable_thinking": False}
+        load_in_4bit: bool | None = None,  # pack the frozen weights; by default, if it was trained that way
     ) -> Self:
         name, run = locate(source, checkpoint)
         saved = saved_settings(name)
@@ -86,7 +89,8 @@ class Policy(Trainable):
         if lora is True:
             lora = None if saved.get("full") else LoRA()
         device = torch.device(device or pick_device())
-        model, tokenizer = load_model(name, lora or None, device, dtype)
+        packed = bool(lora and saved.get("load_in_4bit")) if load_in_4bit is None else load_in_4bit
+        model, tokenizer = load_model(name, lora or None, device, dtype, packed)
         policy = cls(model, tokenizer, chat_template_kwargs or saved.get("chat_template_kwargs"))
         policy.trained_with, policy.run = saved.get("trained_with", {}), run
         return policy
@@ -106,15 +110,26 @@ class Policy(Trainable):
 
     def likelihoods(self, conversations: Sequence[Conversation], answers: Sequence[str]) -> np.ndarray:
         "[conversations, answers], the log-probability that the reply starts with each answer; NaN if it has no room."
-        return _likelihoods(self, self.chat.encode(conversations), [self.chat.spell(answer) for answer in answers])
+        prompts, spelled = self.chat.encode(conversations), [self.chat.spell(answer) for answer in answers]
+        return retrying(lambda: _likelihoods(self, prompts, spelled), self._relieve)
 
     def complete(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
         "`act`, for prompts that are already ids."
+        return retrying(lambda: self._complete(prompts, sampling, seeds), self._relieve)
+
+    def _relieve(self) -> str:
+        if self.memory:
+            self.memory.kept, self.memory.budget = [], self.memory.budget // 2
+        return halve(self, "token_budget", "cache_budget")
+
+    def _complete(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
         replies, network = Replies(self.chat, prompts, sampling, seeds), self.network
         if replies.limit.any():
             with _reading(self):
                 if runs_trees(network):
-                    tree_sample(network, replies, self.token_budget, self.cache_budget, self.memory)
+                    tree_sample(
+                        network, replies, self.token_budget, self.cache_budget, self.memory, self.static_decoding
+                    )
                 elif self.chat.encoder_decoder:
                     seq2seq_sample(network, replies, self.cache_budget)
                 else:
@@ -204,7 +219,12 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "precision": str(compute_dtype(policy.network)).removeprefix("torch."),
         "lora": adapter and {name: getattr(adapter, name, None) for name in ("r", "lora_alpha")},
         "chat_template": digest(policy.tokenizer.chat_template, policy.chat.options),
+        **_packing(policy),
     }
+
+
+def _packing(policy: Policy) -> dict[str, bool]:
+    return {"load_in_4bit": True} if getattr(policy.network, "is_loaded_in_4bit", False) else {}
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
@@ -213,4 +233,4 @@ def save_policy(policy: Policy, folder: Path) -> None:
         policy.model.save_pretrained(folder, **({} if full else {"save_embedding_layers": False}))
     policy.tokenizer.save_pretrained(folder)
     saved = {"full": full, "chat_template_kwargs": policy.chat.options, "trained_with": policy.trained_with}
-    write_json(folder / SETTINGS_FILE, saved)
+    write_json(folder / SETTINGS_FILE, saved | _packing(policy))

@@ -12,10 +12,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 from pydantic import PositiveFloat, PositiveInt
 
+from ..bridges.trl_engine import choose_engine
 from ..core.behaviour import behaviour
 from ..core.config import Config
 from ..core.digests import digest
@@ -46,6 +47,9 @@ class Recipe(Config):
     variant: str = ""  # a digest of what `changed` has changed; it keeps default folders apart
     model: str  # what `Policy.load` takes, or "tiny" or "tiny-t5" for random weights
     lora: LoRA | None = LoRA()
+    load_in_4bit: bool | None = None
+    engine: Literal["lab", "trl"] = "lab"  # of the RL stage
+    trl_args: dict[str, Any] | None = None
     sft: SFT | None = None
     sft_examples: PositiveInt | None = None  # by default all of the train split
     sft_epochs: PositiveFloat | None = None  # if given, it decides `sft.max_steps`
@@ -74,7 +78,11 @@ class Recipe(Config):
         return ""
 
     def load_policy(self, task: Any) -> Trainable:
-        return Policy.load(tiny_model(_TINY[self.model]) if self.model in _TINY else self.model, lora=self.lora)
+        return Policy.load(
+            tiny_model(_TINY[self.model]) if self.model in _TINY else self.model,
+            lora=self.lora,
+            load_in_4bit=self.load_in_4bit,
+        )
 
     def sft_problems(self, task: Any) -> Sequence[Any]:
         return subset(task.train, self.sft_examples)
@@ -120,7 +128,7 @@ def _changed(recipe: Any, changes: Mapping[str, Any]) -> Any:
             [f"{stage}.seed" for stage in ("sft", "rl") if getattr(recipe, stage)] if name == "seed" else [name]
         ):
             recipe = _with(recipe, target, value)
-        if name not in ("seed", "rl.max_steps", "test_limit"):
+        if name not in ("seed", "rl.max_steps", "test_limit", "sft.report_to", "rl.report_to"):
             recipe = recipe.replace(variant=digest(recipe.variant, name, value)[:6])
     return recipe
 
@@ -196,11 +204,13 @@ def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: 
 def _run(recipe: Recipe, task: Task, out: Path, progress: bool) -> Result:
     policy, planned, tested = recipe.load_policy(task), recipe.stages(task), recipe.evaluated_on(task)
     planned[0][0].trainable()  # a task with nothing to train on fails now, not after an evaluation
+    choose_engine(recipe.engine, policy, *planned[-1], recipe.trl_args or {})  # as does a setting that it refuses
     runs, before = dict[str, Run](), recipe.baselines(task, policy)
     reports = {name: kept_report(recipe, actor, tested, out, progress) for name, actor in before.items()}
     kinds = [type(algorithm).__name__ for _, algorithm in planned]
     for i, (part, algorithm) in enumerate(planned):
         name = "warm-up" if kinds[i] in kinds[i + 1 :] else kinds[i]
-        runs[name] = train(policy, part, algorithm, out / name.lower(), recipe.paid_by(task), progress)
+        engine = (recipe.engine, recipe.trl_args) if algorithm.on_policy else ("lab", None)
+        runs[name] = train(policy, part, algorithm, out / name.lower(), recipe.paid_by(task), progress, *engine)
         reports[name] = kept_report(recipe, policy, tested, out, progress)
     return Result(policy, runs, reports)

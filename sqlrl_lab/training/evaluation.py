@@ -18,6 +18,7 @@ from ..core.episodes import Actor, Episode, Sampling
 from ..core.errors import DataError
 from ..core.task import Task
 from ..runs.report import Report, report_episodes
+from .processes import is_main, played_together
 from .rollout import has_turns, rollout
 
 # %% ../../nbs/api/training/evaluation.ipynb #f1f163f5
@@ -74,7 +75,10 @@ def assess(
 ) -> tuple[Report, list[Episode]]:
     if not problems:
         raise DataError(f"There is nothing to evaluate: the {split} split is empty.")
-    episodes, marks = zip(*play_all(actor, task, problems, sampling, samples, seed, progress))
+    shown = progress and is_main()
+    episodes, marks = zip(
+        *played_together(problems, lambda own: play_all(actor, task, own, sampling, samples, seed, shown))
+    )
     how = f"{samples} samples at temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
     title = f"{getattr(task, 'name', '') or type(task).__name__}, {split}, {how}"
     about: Mapping[str, Any] = {"title": title, "split": split, "sampling": sampling.to_dict(), "seed": seed}
