@@ -314,3 +314,18 @@ def test_published_spider_predictions(data):
     for problem in task.test:
         assert task.score(problem, *task.solution(problem)).solved
         assert task.score(problem, reply_of(problem.broken, "sql")).total < 0
+
+
+def test_breaking_the_code_differently_pays_nothing(task):
+    for problem in task.train:
+        same, worse = (task.score(problem, *[reply_of(problem.broken + end, "sql")] * 3).total for end in ("", " ) ("))
+        assert worse < 0 and same < 0
+
+
+def test_outgrowing_the_context_keeps_the_penalties(task):
+    class Vandal:
+        def act(self, conversations, sampling, seeds):
+            return [Action("DROP TABLE orders") if len(c) == 2 else Action("", finish="overflow") for c in conversations]
+
+    [episode] = rollout(Vandal(), task, [QUERY], Sampling())
+    assert episode.outcome.status == "overflow" and episode.outcome.details["offences"] == ["destructive"]

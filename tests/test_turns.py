@@ -80,7 +80,7 @@ def test_any_reply_gets_an_observation(pieces):
 
 @pytest.mark.parametrize(
     "reply",
-    ["", "note()", "note(-1)", "note(1, 2, 3)", "note(1, line=1)", "note(1, size=2)", "note(1.5)", "outcome()", "note(x)", r'note(1, "\ud800")',
+    ["", "note()", "note(-1)", "note(1, 2, 3)", "note(1, line=1)", "note(1, size=2)", "note(1.5)", "outcome()", "note(x)", f"note(0x{'F' * 4000})", r'note(1, "\ud800")',
      "note(" * 5000, "note(1); stop()", '{"name": "note", "arguments": [1]}', '{"name": "stop"', "<think>\nstop()"],
     ids=lambda reply: reply[:30],
 )  # fmt: skip
@@ -177,3 +177,8 @@ def test_likelihoods_are_sums_of_plain_log_probabilities(family):
     with policy.steady():
         for _ in range(2):
             np.testing.assert_allclose(policy.likelihoods(asked, answers), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("reply", ['{"arguments": {}, "name": "stop"}', "Done, I think.</think>stop()", "`stop()`"])
+def test_other_spellings_of_a_call(reply):
+    assert list(read_calls(reply)) == [Call("stop")]

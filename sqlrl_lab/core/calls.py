@@ -55,18 +55,26 @@ def _json_call(reply: str, start: int) -> tuple[Call, int]:
     named = found.get("arguments", found.get("parameters")) or {}
     if not isinstance(named, dict):
         return Call("", error="The arguments must be a JSON object."), end
-    return Call(str(found["name"]), named=named), end
+    return Call(str(found.get("name")), named=named), end
 
 
 def _tagged_call(name: str, body: str) -> Call:
     return Call(name, named=dict(re.findall(r"<parameter=(\w+)>\n?(.*?)\n?</parameter>", body, flags=re.DOTALL)))
 
 # %% ../../nbs/api/core/calls.ipynb #f231a0ec
-_START = re.compile(r'^[ \t`]*((\w+)\(.*)|<function=(\w+)>((?s:.*?))(?:</function>|\Z)|\{\s*"name"', re.MULTILINE)
+_START = re.compile(
+    r'^[ \t`]*((\w+)\(.*)|<function=(\w+)>((?s:.*?))(?:</function>|\Z)|\{\s*"(?:name|arguments|parameters)"',
+    re.MULTILINE,
+)
 
 
 def read_calls(reply: str) -> Iterator[Call]:
-    reply = re.sub(r"\A.*?</think>[ \t]*$|\A\s*<think>(?:.*?</think>|.*)", "", reply, flags=re.DOTALL | re.MULTILINE)
+    reply = re.sub(
+        r"\A(?:.*?</think>[ \t]*$|[^(]*?</think>)|\A\s*<think>(?:.*?</think>|.*)",
+        "",
+        reply,
+        flags=re.DOTALL | re.MULTILINE,
+    )
     position = 0
     while found := _START.search(reply, position):
         if found[1] or found[3]:

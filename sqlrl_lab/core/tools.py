@@ -85,6 +85,8 @@ def _checked(method: Callable[..., Any], call: Call) -> list[Any]:
         raise ToolError(
             f"{call.name}({', '.join(names)}), {ascii(next(iter(first['loc']), ''))[:40]}: {first['msg']}."
         ) from None
+    except ValueError:
+        raise ToolError("That number is too large.") from None
 
 
 def _answer(env: "ToolEnv", call: Call) -> str:

@@ -20,9 +20,9 @@ def render(tokenizer: Any, messages: Conversation, options: Mapping[str, Any], s
     "The prompt for the next reply."
     if not tokenizer.chat_template:
         return "\n".join(message["content"] for message in messages) + "\n"
+    options = {**options, "tools": tools} if (tools := tools_of(messages)) else options
     if not system_role and len(messages) > 1 and messages[0]["role"] == "system":
         messages = [{**messages[1], "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
-    options = {**options, "tools": tools} if (tools := tools_of(messages)) else options
     return tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True, **options)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.episodes import Episode
 from ..core.task import Task
 from ..models.logprobs import Chunk
-from ..models.weights import gather_chunks, snapshot, swapped
+from ..models.weights import snapshot, swapped
 from .algorithm import Metrics, OnPolicy
 from .gae import explained_variance, gae, token_rewards
 from .learner import Learner, Loss
@@ -32,9 +32,9 @@ def _value(learner: Learner, chunk: Chunk) -> Tensor:
 def _read(ppo: "PPO", learner: Learner, episodes: Sequence[Episode]) -> np.ndarray:
     "[3, tokens]: log-probabilities, values, and the reference's log-probabilities."
     policy, actions = learner.policy, actions_of(episodes)
-    own = gather_chunks(policy, actions, ppo.temperature, lambda c: torch.stack([c.logprobs, _value(learner, c)], 1))
+    own = learner.read(actions, ppo.temperature, lambda c: torch.stack([c.logprobs, _value(learner, c)], 1))
     with swapped(policy, learner.reference):
-        reference = policy.logprobs(actions, ppo.temperature) if ppo.kl_coef else own[:, 0]
+        reference = learner.read(actions, ppo.temperature) if ppo.kl_coef else own[:, 0]
     return torch.stack([*own.T, reference]).cpu().numpy().astype(float)
 
 # %% ../../nbs/api/training/ppo.ipynb #0ce9b7ac
@@ -70,7 +70,7 @@ def _targets(ppo: "PPO", learner: Learner, episodes: Sequence[Episode]) -> tuple
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-4)
     for episode, own in zip(episodes, np.split(advantages, cuts)):
         episode.advantage = float(own.mean())
-    metrics = {"kl": float((logprobs - reference).sum()) / len(episodes), "kl_coef": beta}
+    metrics = {"kl": float((logprobs - reference).sum()) / len(episodes), "kl_coef": beta} if ppo.kl_coef else {}
     metrics["explained_variance"] = explained_variance(values, returns)
     return np.split(np.stack([logprobs, values, advantages, returns]), cuts, axis=1), metrics
 
@@ -108,7 +108,7 @@ def _learn(ppo: "PPO", learner: Learner, episodes: Sequence[Episode], step: int)
         updates.append(learner.update(actions_of([episodes[i] for i in part]), loss, step, ppo.temperature))
         if ppo.early_stop_kl and updates[-1]["approx_kl"] > ppo.early_stop_kl:
             break
-    if ppo.kl_target:
+    if ppo.kl_target and ppo.kl_coef:
         learner.state["kl_coef"] = adapted(
             metrics["kl_coef"], metrics["kl"], ppo.kl_target, len(episodes) / ppo.kl_horizon
         )
@@ -130,7 +130,7 @@ class PPO(OnPolicy):
     cliprange_value: PositiveFloat = 0.2
     vf_coef: NonNegativeFloat = 0.1
     value_learning_rate: PositiveFloat = 1e-3
-    kl_coef: NonNegativeFloat = 0.02  # beta; 0 also saves the reference's pass
+    kl_coef: NonNegativeFloat = 0.02  # beta; 0 also saves the reference's pass, and logs no `kl`
     kl_target: PositiveFloat | None = None  # for each reply; if given, beta adapts
     kl_horizon: PositiveInt = 10_000  # episodes in which beta can change by a fifth
     early_stop_kl: PositiveFloat | None = 0.02

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Act', 'play', 'has_turns', 'rollout']
 
-# %% ../../nbs/api/training/rollout.ipynb #56cfcd03
+# %% ../../nbs/api/training/rollout.ipynb #9f796c23
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,18 +16,18 @@ from ..core.digests import seed_of
 from ..core.episodes import Action, Actor, Episode, Sampling, Step, steady
 from ..core.scores import Outcome
 from ..core.task import Feedback, Task
-from ..core.tools import ToolEnv
 
 # %% ../../nbs/api/training/rollout.ipynb #88c32453
 def _advance(task: Task, envs: Sequence[Any], actions: Sequence[Action]) -> list[Feedback]:
-    came = [i for i, action in enumerate(actions) if action.finish != "failed"]
-    feedback = [Feedback(outcome=Outcome(False, "failed", graded=False))] * len(actions)
-    for i, found in zip(came, task.step([envs[i] for i in came], [actions[i].text for i in came]), strict=True):
-        if actions[i].finish == "overflow":
-            outcome = found.outcome or (envs[i].outcome() if isinstance(envs[i], ToolEnv) else Outcome(False))
-            found = Feedback(outcome=dataclasses.replace(outcome, status="overflow"))
-        feedback[i] = found
-    return feedback
+    full = [i for i, action in enumerate(actions) if action.finish == "overflow"]
+    feedback = {
+        i: Feedback(outcome=envs[i].outcome()) for i in full if inspect.ismethod(getattr(envs[i], "outcome", 0))
+    }
+    came = [i for i, action in enumerate(actions) if action.finish != "failed" and i not in feedback]
+    feedback.update(zip(came, task.step([envs[i] for i in came], [actions[i].text for i in came]), strict=True))
+    for i in full:
+        feedback[i] = Feedback(outcome=dataclasses.replace(feedback[i].outcome or Outcome(False), status="overflow"))
+    return [feedback.get(i, Feedback(outcome=Outcome(False, "failed", graded=False))) for i in range(len(actions))]
 
 # %% ../../nbs/api/training/rollout.ipynb #748fee16
 Act = Callable[[Sequence[Episode], list[list[dict[str, str]]]], Sequence[Action]]

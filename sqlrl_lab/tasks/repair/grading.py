@@ -115,7 +115,7 @@ class Attempt:
     status: str  # solved, mismatch, unchanged, hard-coded, error, refused, timeout, too_large or gold_error
     parts: Mapping[str, float]
     grade: float
-    closeness: float  # 1 if solved, and 0 if it is to earn nothing
+    closeness: float  # how much closer to gold it is than the broken code; 1 if solved
     offences: tuple[str, ...]  # keys of PENALTIES
 
 
@@ -145,5 +145,6 @@ def grade(problem: Problem, source: Source, code: str, step: str = "", earlier: 
         "costly": _costly(problem, code, trial),
     }
     total = round(sum(weights[name] * part for name, part in parts.items()), 9)
-    near = 1.0 if status == "solved" else earns * closeness(code, problem.gold)
+    nearer = (closeness(code, problem.gold) if earns else 0) - closeness(problem.broken, problem.gold)
+    near = {"solved": 1.0, "unchanged": 0.0}.get(status, nearer)
     return Attempt(code, trial, status, parts, total, near, tuple(name for name in offences if offences[name]))

@@ -25,7 +25,7 @@ def _detail(name: str, sign: int, unsolved: Range, solved: Range | None = None) 
 
 
 grade = _detail("grade", 1, unsolved=(0, 1), solved=(0.85, 1))
-closeness = _detail("closeness", 1, unsolved=(0, 1), solved=(1, 1))
+closeness = _detail("closeness", 1, unsolved=(-1, 1), solved=(1, 1))
 penalty = _detail("penalty", -1, (-sum(PENALTIES.values()), 0))
 retry_cost = _detail("retry_cost", -1, (-RETRY_COST * (MAX_ATTEMPTS - 1), 0))
 
@@ -50,5 +50,5 @@ def published() -> tuple[Reward, ...]:
 
 
 def shaped() -> tuple[Reward, ...]:
-    "Up to 0.1 for the grade and 0.2 for closeness to gold, less penalties and retries, and a lift if solved."
+    "Up to 0.1 for the grade and 0.2 for coming closer to gold, less penalties and retries, and a lift if solved."
     return lifted(scaled(grade, 0.1), scaled(closeness, 0.2), scaled(penalty, 0.1), retry_cost)
