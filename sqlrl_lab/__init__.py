@@ -28,6 +28,7 @@ _HOMES = {
     "sql.verify": ["verify"],
     "models.policy": ["Policy"],
     "models.loading": ["LoRA"],
+    "models.precision": ["gpu_memory"],
     "models.endpoint": ["Endpoint"],
     "training.sft": ["SFT"],
     "training.grpo": ["GRPO"],
