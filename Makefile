@@ -41,6 +41,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python tests/bench/text2sql_task.py
 	$(BIN)/python tests/bench/repair.py
 	$(BIN)/python tests/bench/cleaning.py
+	$(BIN)/python tests/bench/dialogue.py
 	$(BIN)/python tests/bench/dashboard.py
 
 $(BIN)/python:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .core.checkpoints import is_run
+from .core.checkpoints import is_run, judged_by, read_header
 from .core.episodes import Actor
 from .core.errors import ConfigError, DataError, unknown
 from .core.files import atomic
@@ -55,8 +55,11 @@ def _curve(run: Run, show: bool) -> None:
     if not path.exists() or path.stat().st_mtime < (run.path / "run.json").stat().st_mtime:
         from sqlrl_lab.views.curves import to_png, training_curve
 
+        figure = training_curve(run.metrics)
+        if note := judged_by(read_header(run.path)):
+            figure.suptitle(note, fontsize=9, parse_math=False)
         with atomic(path) as draft:
-            draft.write_bytes(to_png(training_curve(run.metrics)))
+            draft.write_bytes(to_png(figure))
     if show and "IPython" in sys.modules and (ipython := sys.modules["IPython"]).get_ipython():
         ipython.display.display(ipython.display.Image(path.read_bytes()))
 

@@ -104,7 +104,7 @@ def test_data_is_never_run(root):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("cb", {"buyer_price": 100}, "two different numbers"),
+        ("cb", {"buyer_price": 100}, "two different prices"),
         ("cb", {"buyer_price": "60"}, "no quotes"),
         ("esc", {"situation": None}, "needs situation"),
         ("esc", {"situation": " "}, "line is empty"),

@@ -155,6 +155,7 @@ def test_evaluating_and_resuming_change_nothing_and_test_is_never_played(task, t
     lab.train(resumed, task, RL, tmp_path / "resumed", progress=False)
     assert plain.fingerprint() == watched.fingerprint() == resumed.fingerprint()
     assert not run.query("SELECT problem_id FROM rollouts").problem_id.str.startswith("test").any()
+    assert "simulation" in repr(run) and "simulation" in repr(lab.compare([run]))
     again = lab.rescore(run, task, task.rewards)
     assert again.new_reward.tolist() == pytest.approx(again.reward.tolist())
     task.scenario = task.scenario.replace(max_turns=5)

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from ..core.checkpoints import Checkpoint, list_checkpoints, read_header, read_record
+from ..core.checkpoints import Checkpoint, judged_by, list_checkpoints, read_header, read_record
 from ..core.display import table, to_html
 from ..core.errors import ConfigError, RunError
 from .report import Report
@@ -122,4 +122,4 @@ def _overview(run: Run) -> dict[str, str]:
     for name in ("reward" if "reward" in metrics else "loss", "valid/accuracy"):
         if name in metrics and len(values := metrics[name].dropna()):
             overview[name] = f"{values.iloc[0]:.3g} → {values.iloc[-1]:.3g}"
-    return overview
+    return overview | ({"note": note} if (note := judged_by(read_header(run.path))) else {})

@@ -82,4 +82,5 @@ def assess(
     how = f"{samples} samples at temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
     title = f"{getattr(task, 'name', '') or type(task).__name__}, {split}, {how}"
     about: Mapping[str, Any] = {"title": title, "split": split, "sampling": sampling.to_dict(), "seed": seed}
+    about = {**about, "judged by": judge} if (judge := getattr(task, "judged_by", "")) else about
     return report_episodes(task, episodes, marks, samples, about), list(episodes)

@@ -57,8 +57,10 @@ def compare(runs: Any, rule: str | None = None) -> Comparison:
 
 # %% ../../nbs/api/views/compare.ipynb #0402552c
 def _title(comparison: Comparison) -> str:
-    split = next(iter(comparison.arms.values()))[0].about.get("split", "shared")
-    return f"Accuracy on {len(comparison.results):,} {split} problems, rule {comparison.rule}, with 95% intervals"
+    reports = [report for arm in comparison.arms.values() for report in arm]
+    split, judges = reports[0].about.get("split", "shared"), {r.about.get("judged by") for r in reports} - {None}
+    note = "".join(f"; judged by: {judge}" for judge in sorted(map(str, judges)))
+    return f"Accuracy on {len(comparison.results):,} {split} problems, rule {comparison.rule}, with 95% intervals{note}"
 
 
 def _accuracy(comparison: Comparison, arm: str) -> Estimate:

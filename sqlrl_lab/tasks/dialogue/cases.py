@@ -59,8 +59,8 @@ def _turn(scenario: Scenario, row: Any) -> Turn:
 
 def _check_prices(names: Sequence[str], facts: Mapping[str, Any]) -> None:
     prices = [facts[name] for name in names]
-    if not all(type(price) in (int, float) and 0 < price < math.inf for price in prices) or prices[0] == prices[1]:
-        raise ValueError(f"{' and '.join(names)} must be two different numbers above 0, with no quotes, not {prices}")
+    if not all(type(price) in (int, float) and 0 <= price < math.inf for price in prices) or prices[0] == prices[1]:
+        raise ValueError(f"{' and '.join(names)} must be two different prices, as numbers with no quotes, not {prices}")
 
 # %% ../../../nbs/api/tasks/dialogue/cases.ipynb #7ddbedfd
 def parse_case(scenario: Scenario, row: Any, name: str) -> Case:

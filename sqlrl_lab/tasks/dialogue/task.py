@@ -86,8 +86,12 @@ class DialogueTask(ChoosingActs):
 
     @property
     def name(self) -> str:
-        "It heads every report, and says how far the judging can be trusted."
-        return f"{self.scenario.name} ({self.world.label})"
+        return f"{self.scenario.name} ({self.judged_by})"
+
+    @property
+    def judged_by(self) -> str:
+        "How far the judging can be trusted. It is shown beside every figure."
+        return self.world.label
 
     @property
     def check(self) -> CriticCheck | None:
@@ -131,7 +135,7 @@ class DialogueTask(ChoosingActs):
     def fingerprint(self, problems: Sequence[Case]) -> Mapping[str, Any]:
         data = digest([(self.fields(case), opening(self.scenario, case)) for case in problems], self.seed)
         world = digest(self.scenario, self.world.fingerprint())
-        return {"problems": len(problems), "data": data, "world": world, "judged by": self.world.label}
+        return {"problems": len(problems), "data": data, "world": world, "judged by": self.judged_by}
 
     def __repr__(self) -> str:
         return f"Dialogue({self.name}: {len(self.train)} train, {len(self.valid)} valid, {len(self.test)} test)"
