@@ -108,8 +108,9 @@ def test_two_updates_equal_a_plain_implementation(family, task):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kl_is_zero_at_the_start_whatever_the_padding_and_dropout(family):
     policy = tiny_policy(family, attention_dropout=0.5)
-    _, metrics, _ = one_step(policy, lab.PPO(num_mini_batches=1))
-    assert metrics["kl"] == 0 and metrics["approx_kl"] < 1e-6 and metrics["clip_ratio"] == 0
+    episodes, metrics, _ = one_step(policy, lab.PPO(num_mini_batches=1))
+    assert all(len(episode.steps[0].action.values) == episode.length for episode in episodes)
+    assert abs(metrics["kl"]) < 1e-5 and metrics["approx_kl"] < 1e-6 and metrics["clip_ratio"] == 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -32,6 +32,7 @@ class Action:
     entropy: float = 0.0  # summed over `ids`
     finish: str = "stop"  # "length": cut off; "overflow": the prompt left no room; "failed": no reply came
     choices: Mapping[str, float] = field(default_factory=dict)  # of a classifier: each label's probability
+    values: Sequence[float] = ()  # for each of `ids`, the guess of a value head that watched the sampling
     mark: int = field(default=0, compare=False, repr=False)  # lets its policy recognise the conversation it answered
 
 # %% ../../nbs/api/core/episodes.ipynb #0bc06d8b

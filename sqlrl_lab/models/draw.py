@@ -52,11 +52,16 @@ class Replies:
         self.ids, self.logprobs = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
         self.length, self.entropy = np.zeros(len(prompts), np.int64), np.zeros(len(prompts))
         self.stopped = np.zeros(len(prompts), bool)
+        self.values: list[list[float]] = [[] for _ in prompts]
+        self.guesses: Tensor | None = None  # a value head's, for each row of the next logits
 
     def extend(self, live: np.ndarray, logits: Tensor, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "Add a token to each reply in `live`. Returns the tokens, and whether each reply goes on."
         inputs = (torch.as_tensor(x, device=logits.device) for x in (row, self.uniform[live, self.length[live]]))
         tokens, logprobs, entropy = (x.cpu().numpy() for x in draw(logits, next(inputs), next(inputs), self.sampling))
+        if self.guesses is not None:
+            for i, value in zip(live, self.guesses[row].tolist()):
+                self.values[i].append(value)
         return tokens, self.record(live, tokens, logprobs, entropy)
 
     def record(self, live: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray, entropy: np.ndarray) -> np.ndarray:
@@ -74,4 +79,4 @@ class Replies:
         ids, logprobs = (x[i, : self.length[i]].tolist() for x in (self.ids, self.logprobs))
         finish = "stop" if self.stopped[i] else "length" if ids else "overflow"
         text = self.chat.decode(ids, self.sampling.stop)
-        return Action(text, self.prompts[i], ids, logprobs, float(self.entropy[i]), finish)
+        return Action(text, self.prompts[i], ids, logprobs, float(self.entropy[i]), finish, values=self.values[i])

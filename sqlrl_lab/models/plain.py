@@ -52,17 +52,20 @@ def read_chunk(
     starts: Sequence[int],  # and the position there that predicts it
     temperature: float,
 ) -> Chunk:
-    cells = [
-        (offsets[r] + t, rows[r], starts[r] + t, i)
-        for r, action in enumerate(actions)
-        for t, i in enumerate(action.ids)
-    ]
-    index, row, position, token = torch.tensor(cells, device=model.device).T
-    (row, position), taken = torch.stack([row, position]).unique(dim=1, return_inverse=True)
+    nodes: dict[Any, int] = {}  # a prompt, or a node and its token: equal prefixes share one state
+    states, cells = [], []
+    for r, action in enumerate(actions):
+        prefix: Any = (tuple(action.prompt_ids),)
+        for t, i in enumerate(action.ids):
+            if (node := nodes.setdefault(prefix, len(nodes))) == len(states):
+                states.append((rows[r], starts[r] + t))
+            cells.append((offsets[r] + t, node, i))
+            prefix = node, i
+    (index, taken, token), (row, position) = (torch.tensor(x, device=model.device).T for x in (cells, states))
     seen: list[Tensor] = []
 
-    def only_needed(_: Any, states: tuple[Tensor]) -> Tensor:
-        seen.append(states[0][row, position])
+    def only_needed(_: Any, hidden: tuple[Tensor]) -> Tensor:
+        seen.append(hidden[0][row, position])
         return seen[0][None]
 
     with autocast(model), model.get_output_embeddings().register_forward_pre_hook(only_needed):
@@ -84,7 +87,7 @@ def generate(model: Any, replies: Replies, batch: np.ndarray, inputs: dict[str, 
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         rows = np.flatnonzero(going)
-        tokens, going[rows] = replies.extend(batch[rows], logits[rows], np.arange(len(rows)))
+        tokens, going[rows] = replies.extend(batch[rows], logits, rows)
         logits[rows, tokens] = torch.inf
         return logits
 

@@ -125,7 +125,7 @@ class Policy(Trainable):
     def _complete(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
         replies, network = Replies(self.chat, prompts, sampling, seeds), self.network
         if replies.limit.any():
-            with _reading(self):
+            with _reading(self), _watched(self, replies):
                 if runs_trees(network):
                     tree_sample(
                         network, replies, self.token_budget, self.cache_budget, self.memory, self.static_decoding
@@ -192,6 +192,17 @@ def _reading(policy: Policy) -> Iterator[None]:
     network = policy.network
     with torch.inference_mode(), autocast(network), nullcontext() if policy.memory else packed_for_decoding(network):
         yield
+
+# %% ../../nbs/api/models/policy.ipynb #8e9ba218
+def _watched(policy: Policy, replies: Replies) -> AbstractContextManager:
+    if (head := policy.value_head) is None:
+        return nullcontext()
+
+    def guess(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        with torch.autocast(policy.device.type, enabled=False):
+            replies.guesses = head((inputs[0][:, -1] if inputs[0].ndim == 3 else inputs[0]).float())[:, 0]
+
+    return policy.network.get_output_embeddings().register_forward_pre_hook(guess)
 
 # %% ../../nbs/api/models/policy.ipynb #ea1225d0
 def _likelihoods(policy: Policy, prompts: Sequence[Sequence[int]], answers: Sequence[Sequence[int]]) -> np.ndarray:

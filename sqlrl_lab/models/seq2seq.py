@@ -98,7 +98,7 @@ def _decode(model: PreTrainedModel, replies: Replies, held: np.ndarray, inputs: 
         output = model(
             **inputs, decoder_input_ids=torch.as_tensor(tokens, device=model.device)[:, None], use_cache=True
         )
-        tokens[live], going = replies.extend(held[live], output.logits[live, -1], np.arange(len(live)))
+        tokens[live], going = replies.extend(held[live], output.logits[:, -1], live)
         inputs[cache], live = output.past_key_values, live[going]
 
 

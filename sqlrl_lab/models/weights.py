@@ -35,6 +35,7 @@ class Trainable:
     "A policy with weights to train."
 
     hidden_size: int  # of `Chunk.hidden`; only PPO needs it
+    value_head: Callable[[Tensor], Tensor] | None = None  # set while PPO samples; `act` may fill in `Action.values`
     engine = "lab"  # or "unsloth", whose layers our loop cannot train
 
     def __init__(self, model: Any):

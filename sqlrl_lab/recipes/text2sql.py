@@ -30,6 +30,7 @@ from ..training.sft import SFT
 # %% ../../nbs/api/recipes/text2sql.ipynb #1da480cb
 class SQLRecipe(Recipe):
     prompt: Prompt = Prompt()  # unless the task has been given one
+    demo_prompt: Prompt | None = None  # in its place, on the demo data
     rewards: Literal["shaped", "plain", "reasoning_sql", "bounded"] = "shaped"  # a preset of `lab.rewards`
     databases: tuple[str, ...] | None = None  # train only on these
     question_words: tuple[PositiveInt, PositiveInt] | None = None  # and on questions of this many words
@@ -37,7 +38,7 @@ class SQLRecipe(Recipe):
     rl_gold_length: PositiveInt | None = None  # RL trains only on golds of at most this many characters
 
     def default_task(self) -> Text2SQL:
-        return Text2SQL.demo()
+        return Text2SQL.demo(prompt=self.demo_prompt) if self.demo_prompt else Text2SQL.demo()
 
     def prepared(self, task: Text2SQL) -> Text2SQL:
         only_dev = task.benchmark and not task.train and self.size in ("smoke", "small")
@@ -161,6 +162,7 @@ def ppo_spider() -> dict[str, Recipe]:
             **brisk,
         ),
         rl_gold_length=90,
+        demo_prompt=Prompt(schema="none", template="{question}"),
         test_limit=300,
     )
     return {"smoke": smoke(small, "tiny-t5"), "small": small, "t4": t4, "full": full}

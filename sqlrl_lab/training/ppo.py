@@ -8,7 +8,7 @@ __all__ = ['others_mean', 'Targets', 'value_loss', 'ppo_loss', 'adapted', 'PPO']
 # %% ../../nbs/api/training/ppo.ipynb #b4e8710c
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..core.episodes import Episode
+from ..core.scores import Reward
 from ..core.task import Task
+from ..models.layers import replaced
 from ..models.logprobs import Chunk
 from ..models.weights import snapshot, swapped
 from .algorithm import Metrics, OnPolicy
@@ -32,7 +34,10 @@ def _value(learner: Learner, chunk: Chunk) -> Tensor:
 def _read(ppo: "PPO", learner: Learner, episodes: Sequence[Episode]) -> np.ndarray:
     "[3, tokens]: log-probabilities, values, and the reference's log-probabilities."
     policy, actions = learner.policy, actions_of(episodes)
-    own = learner.read(actions, ppo.temperature, lambda c: torch.stack([c.logprobs, _value(learner, c)], 1))
+    if all(len(action.values) == len(action.ids) for action in actions):
+        own = torch.tensor([pair for a in actions for pair in zip(a.logprobs, a.values)], device=policy.device)
+    else:
+        own = learner.read(actions, ppo.temperature, lambda c: torch.stack([c.logprobs, _value(learner, c)], 1))
     with swapped(policy, learner.reference):
         reference = learner.read(actions, ppo.temperature) if ppo.kl_coef else own[:, 0]
     return torch.stack([*own.T, reference]).cpu().numpy().astype(float)
@@ -146,6 +151,12 @@ class PPO(OnPolicy):
             {"params": weights, "lr_scale": self.value_learning_rate / self.learning_rate}
         )
         learner.reference, learner.state["kl_coef"] = snapshot(learner.policy) if self.kl_coef else [], self.kl_coef
+
+    def episodes(
+        self, learner: Learner, task: Task, problems: Sequence[Any], rewards: Sequence[Reward], step: int
+    ) -> list[Episode]:
+        with replaced([(learner.policy, "value_head", learner.heads["value"])]):
+            return super().episodes(learner, task, problems, rewards, step)
 
     def learn(self, learner: Learner, task: Task, episodes: Sequence[Episode], step: int) -> Metrics:
         graded = [e for e in episodes if e.score and e.length and not e.score.failed]
