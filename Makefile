@@ -35,8 +35,10 @@ export: $(VENV)/.notebooks
 	$(BIN)/nbdev-export
 
 # Needs SQLRL_LAB_DATA and a quiet machine.
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/ppo-peer/.installed
 	$(BIN)/python tests/bench/grpo_step.py
+	$(BIN)/python tests/bench/tool_step.py
+	$(BIN)/python tests/bench/ppo_step.py $(VENV)/ppo-peer/bin/python
 	$(BIN)/python tests/bench/verifier.py
 	$(BIN)/python tests/bench/text2sql_task.py
 	$(BIN)/python tests/bench/repair.py
@@ -54,6 +56,11 @@ $(VENV)/ipywidgets7: | $(BIN)/python
 $(VENV)/unsloth/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable '.[unsloth]' pytest
+	touch $@
+
+$(VENV)/ppo-peer/.installed: tests/bench/ppo_peer.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python

@@ -9,7 +9,6 @@ import sys
 import time
 
 import sqlrl_lab as lab
-from sqlrl_lab.recipes.recipe import stages
 
 SFT_ALONE_STEPS = 130  # of 8 new examples each: about as long as the warm start and GRPO together
 
@@ -32,7 +31,7 @@ def main(arms):
             reports["SFT alone"].append(trained(policy, task, sft, "demo-sft-alone"))
             continue
         folder = f"demo-seed-{arm}".removesuffix("-seed-0")
-        for name, (part, algorithm) in zip(reports, stages(recipe.changed({"seed": arm}), task)):
+        for name, (part, algorithm) in zip(reports, recipe.changed({"seed": arm}).stages(task)):
             reports[name].append(trained(policy, part, algorithm, f"{folder}/{type(algorithm).__name__.lower()}"))
         print(lab.compare({name: reports[name][-1] for name in ("warm start", "GRPO")}), flush=True)
     for rule in ("strict", "witness"):
