@@ -15,7 +15,8 @@ if "google.colab" in str(get_ipython()):
 
     from google.colab import drive
 
-    %pip install -q "{install_from}" bitsandbytes torch=={version("torch")} ipywidgets=={version("ipywidgets")}
+    unchanged = f"torch=={version('torch')} ipywidgets=={version('ipywidgets')}"
+    %pip install -q "{install_from}" bitsandbytes {unchanged}
     if keep_on_drive:
         drive.mount("/content/drive")
         %mkdir -p /content/drive/MyDrive/sqlrl_lab_work

@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Letters, user
+from transformers import AutoConfig
 
 import sqlrl_lab as lab
 from sqlrl_lab.models import budgets, static
@@ -126,6 +127,40 @@ def test_the_budgets_follow_free_memory_unless_they_are_set(monkeypatch):
     assert [b / a for a, b in zip(*found)] == pytest.approx([2, 2], rel=0.05)
     monkeypatch.setattr(budgets, "settings", lambda: lab.settings().replace(token_budget=100))
     assert (load().token_budget, load().cache_budget) == (100, found[1][1])
+
+
+@pytest.mark.parametrize("architecture", ["t5", "bart", "gpt2", "mamba", "gemma3n_text", "gemma3"])
+def test_any_architecture_has_a_cost(architecture):
+    cost = budgets.token_cost(AutoConfig.for_model(architecture), 2)
+    assert 1e3 < cost.key_values < cost.layers * cost.activations < 1e8
+
+
+QWEN = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+SHAPES = {
+    "Qwen/Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8),
+    "Qwen/Qwen2.5-Coder-1.5B-Instruct": ("qwen2", 1536, 8960, 28, 12, 2),
+    "Qwen/Qwen2.5-Coder-3B-Instruct": ("qwen2", 2048, 11008, 36, 16, 2),
+    "Qwen/Qwen2.5-Coder-7B-Instruct": ("qwen2", 3584, 18944, 28, 28, 4),
+    "Salesforce/codet5-base": ("t5", 768, 3072, 12, 12, 12),
+}
+
+
+@pytest.mark.parametrize(("size", "gb"), [("t4", 15), ("full", 40)])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("ppo-spider", 700), ("grpo-bird", 2500), ("grpo-repair", 5200), ("grpo-cleaning", 8200)]
+)
+def test_each_recipe_fits_its_gpu_by_the_estimate(name, tokens, size, gb, tmp_path):
+    recipe = lab.recipe(name, size)
+    kind, *shape = SHAPES[recipe.model]
+    more = (
+        {"d_ff": shape[1], "num_decoder_layers": shape[2]}
+        if kind == "t5"
+        else {"tie_word_embeddings": "7B" not in recipe.model}
+    )
+    AutoConfig.for_model(kind, **dict(zip(QWEN, shape)), **more).save_pretrained(tmp_path)
+    checkpointing = recipe.rl.replace(gradient_checkpointing=True)  # which the learner turns on if it has to
+    print(found := lab.estimate_memory(tmp_path, checkpointing, tokens, gb=gb, lora=recipe.lora))
+    assert found.fits and found.parts["frozen weights"] > 0.4
 
 
 def kept_for_backward(policy, tokens):

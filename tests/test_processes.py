@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -47,6 +48,13 @@ def test_two_processes_make_the_run_that_one_does(name, one, two):
         pd.testing.assert_frame_equal(alone.rollouts(split=split), together.rollouts(split=split), **close)
     weights = [lab.Policy.load(run, device="cpu").parameters() for run in (alone, together)]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+
+
+def test_one_process_extends_what_two_began(one, two, tmp_path):
+    load, task, algorithm, reward = launched.CASES["grpo"]
+    runs = [shutil.copytree(out / "grpo", tmp_path / out.name) for out in (one, two[0])]
+    longer = [lab.train(load(), task(), algorithm.replace(max_steps=5), run, [reward], False) for run in runs]
+    assert longer[0].metrics.grad_norm[5] == pytest.approx(longer[1].metrics.grad_norm[5], rel=1e-3)
 
 
 def test_a_stop_in_one_process_stops_all(two):

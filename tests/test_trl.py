@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer, run for real as the engine and from a script."""
 
+import html
 import json
 import sys
 from types import SimpleNamespace
@@ -145,6 +146,19 @@ def test_repair_has_the_attempt_as_a_tool(tmp_path):
 
     assert 0 < rollouts.solved.mean() < 1
     assert rollouts.reward.tolist() == pytest.approx([task.score(task.train[0], r).total for r in rollouts.reply])
+
+
+def test_a_recipe_runs_on_it_and_gets_a_report(tmp_path):
+    recipe = lab.recipe("demo", "smoke").changed({"engine": "trl", "trl_args": {"loss_type": "cispo"}, "test_limit": 2})
+    with pytest.raises(ConfigError, match="cannot honour"):
+        recipe.run(out=tmp_path)
+    assert not list(tmp_path.iterdir())
+    plain = {"rl.optim": "adamw", "rl.num_mini_batches": 1, "rl.num_generations": 2, "sft.prompts_per_step": 1}
+    run = recipe.changed(plain).run(out=tmp_path, progress=False).runs["GRPO"]
+    assert run.finished and run.config["engine"] == {"name": "trl", "loss_type": "cispo"}
+    lab.report(run, tmp_path / "report.html", include_data=True)
+    page = html.unescape((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert any(question in page for question in run.rollouts().question)
 
 
 def test_the_pieces_serve_a_script(tmp_path):

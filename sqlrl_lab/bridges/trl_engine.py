@@ -37,8 +37,12 @@ from ..training.loop import Job, progress_bar, record, saves
 from ..training.processes import on_main, position
 from ..training.start import Engine
 
-# %% ../../nbs/api/bridges/trl_engine.ipynb #e72a02b3
-_ONLY = {"prompt_sampling": ["shuffle"], "num_mini_batches": [1], "optim": ["adamw", "adamw_8bit", "paged_adamw_8bit"]}
+# %% ../../nbs/api/bridges/trl_engine.ipynb #06a9270e
+_ONLY: dict[str, list[Any]] = {
+    "prompt_sampling": ["shuffle"],
+    "num_mini_batches": [1],
+    "optim": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
+}
 _TAKEN = (
     *("max_steps", "num_train_epochs", "num_generations", "num_iterations", "reward_weights", "scale_rewards", "seed"),
     *("gradient_accumulation_steps", "generation_batch_size", "steps_per_generation", "multi_objective_aggregation"),

@@ -9,7 +9,7 @@ __all__ = ['Attempts', 'tool_env', 'inert', 'Pooled', 'final_outcome', 'environm
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 from ..core.episodes import Action, Conversation, Step
 from ..core.errors import ConfigError
@@ -61,11 +61,12 @@ class Pooled:
     _task: Task
     _problems: Sequence[Any]
     _tokenizer: Any
+    _env: Any
 
     def reset(self, problem_index: int, **_: Any) -> None:
-        self._env: Any = tool_env(self._task, self._problems[problem_index])
+        self._env = tool_env(self._task, self._problems[problem_index])
         self._fault: Exception | None = None
-        self._env.reset()
+        cast(ToolEnv, self._env).reset()
 
     def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
         try:
@@ -98,10 +99,11 @@ def _stand_in(method: Callable[..., Any]) -> Callable[..., str]:
 def environment_factory(task: Task, problems: Sequence[Any], tokenizer: Any) -> type[Pooled] | None:
     if (env := tool_env(task, problems[0])) is None:
         return None
-    tools = {name: _stand_in(method) for name, method in tool_methods(type(env)).items()}
+    kind: Any = type(env)
+    tools = {name: _stand_in(method) for name, method in tool_methods(kind).items()}
     if taken := [name for name in tools if name in ("reset", "get_reward") or name.startswith("_")]:
         raise ConfigError(f"TRL cannot offer a tool named {taken[0]}. Rename it.")
-    return type(type(env).__name__, (Pooled,), {**tools, "_task": task, "_problems": problems, "_tokenizer": tokenizer})
+    return type(kind.__name__, (Pooled,), {**tools, "_task": task, "_problems": problems, "_tokenizer": tokenizer})
 
 # %% ../../nbs/api/bridges/trl_tools.ipynb #aae74e06
 def _text(message: Mapping[str, Any]) -> str:
@@ -111,7 +113,7 @@ def _text(message: Mapping[str, Any]) -> str:
 
 
 def turns(prompt: Conversation, completion: Sequence[Mapping[str, Any]]) -> list[Step]:
-    steps, seen = [], list(prompt)
+    steps, seen = list[Step](), list(prompt)
     for message in completion:
         if message["role"] == "tool":
             seen.append({"role": "tool", "content": message["content"]})

@@ -57,7 +57,9 @@ def runs_trees(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == _NAME
 
 
-def hidden_states(model: PreTrainedModel, tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
+def hidden_states(
+    model: PreTrainedModel, tokens: np.ndarray | Tensor, positions: np.ndarray | Tensor, attend: Attend
+) -> Tensor:
     "[nodes, hidden], the input of the model's output head."
     ids, positions_ = (torch.as_tensor(x, device=model.device)[None] for x in (tokens, positions))
     unused_mask = torch.empty(1, 1, 0, 0)  # given four dimensions, transformers builds no mask of its own

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from ..core.errors import LabError
@@ -32,10 +33,15 @@ class TokenCost:
 
 def token_cost(config: Any, itemsize: int) -> TokenCost:
     "For a model that computes in numbers of `itemsize` bytes."
-    layers, text = 1 + config.is_encoder_decoder, config if config.is_encoder_decoder else config.get_text_config()
-    layers, hidden, heads = layers * text.num_hidden_layers, text.hidden_size, text.num_attention_heads
-    inner, dim = getattr(text, "intermediate_size", None) or 4 * hidden, getattr(text, "head_dim", 0) or hidden // heads
-    queries, keys = heads * dim, (getattr(text, "num_key_value_heads", None) or heads) * dim
+    text = config if config.is_encoder_decoder else config.get_text_config()
+
+    def size(name: str, usual: int) -> int:
+        return int(np.max(getattr(text, name, None) or usual))  # some models give one for each layer, and some none
+
+    layers, hidden = size("num_hidden_layers", 1) * (1 + config.is_encoder_decoder), text.hidden_size
+    heads = size("num_attention_heads", 1)
+    inner, dim = size("intermediate_size", 4 * hidden), size("head_dim", hidden // heads)
+    queries, keys = heads * dim, size("num_key_value_heads", heads) * dim
     activations = itemsize * (5 * hidden + 4 * inner + 4 * queries + 6 * keys) + 8 * hidden
     return TokenCost(layers, activations, itemsize * hidden, itemsize * layers * 2 * keys, 8 * text.vocab_size)
 

@@ -70,7 +70,7 @@ def _advice(setup: Setup, available: float) -> tuple[str, ...]:
         "lora=True": {"adapter": adapter},
         "load_in_4bit=True": {"four_bit": True},
     }
-    advice = []
+    advice: list[str] = []
     for name, change in changes.items():
         if available < sum(_parts(setup).values()) > sum(_parts(replace(setup, **change)).values()):
             setup, advice = replace(setup, **change), [*advice, name]

@@ -109,7 +109,8 @@ def _claim(job: Job, config: dict[str, Any], out: Any, block: ExitStack) -> tupl
 
 
 def _check_alike(config: dict[str, Any]) -> None:
-    first, *others = everyone(lambda: {**config, "code": {}})  # a reward may well hold its own process's device
+    own: dict[str, Any] = {**config, "code": {}}  # a reward may well hold its own process's device
+    first, *others = everyone(lambda: own)
     if changed := [line for other in others for line in differences(first, other)]:
         raise ConfigError(f"The processes were asked for different runs: {changed[0]}.")
 
