@@ -81,10 +81,14 @@ def _setting(text: str) -> tuple[str, Any]:
 
 # %% ../nbs/api/cli.ipynb #8a493599
 def _train(args: argparse.Namespace) -> None:
+    from sqlrl_lab.training.processes import is_main
+
     data = (getattr(args, name, None) for name in ("task", "dialogue", "spider", "bird", "files", "mini_dev"))
     task = _task(args) if any(data) or getattr(args, "resplit", None) is not None else None
     changes = {name: getattr(args, name) for name in ("model", "seed") if getattr(args, name) is not None}
     result = lab.recipe(args.recipe, args.size).changed({**changes, **dict(args.set)}).run(task, args.out)
+    if not is_main():
+        return
     print(result)
     if args.recipe == "demo":
         print(f"Report: {lab.report([*result.runs.values()][-1], include_data=task is None)}")
