@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.digests import digest
 from ..core.settings import settings
-from .recipe import Recipe, smoke
+from .recipe import BRISK, Recipe, smoke
 from ..tasks.repair.task import Generation, SQLRepair
 from ..training.grpo import GRPO
 from ..training.sft import SFT
@@ -43,14 +43,15 @@ _PUBLISHED = GRPO(
 
 
 def _small() -> RepairRecipe:
-    brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear", "eval_steps": None}
+    batch: dict[str, Any] = {"prompts_per_step": 12, "num_generations": 4, "num_mini_batches": 2, "eval_steps": None}
     return RepairRecipe(
         name="grpo-repair",
         model=settings().model,
-        problems=Generation(levels=("easy",), attempts=2, eval_attempts=2),
-        sft=SFT(max_steps=12, prompts_per_step=4, learning_rate=3e-3, **brisk),
+        problems=Generation(levels=("easy",), attempts=2, eval_attempts=2, valid=100, test=300),
+        sft=SFT(max_steps=16, prompts_per_step=4, learning_rate=3e-3, eval_steps=None, **BRISK),
         sft_examples=16,
-        rl=GRPO(max_steps=24, prompts_per_step=8, num_generations=6, learning_rate=2e-3, **brisk),
+        rl=GRPO(max_steps=20, learning_rate=2e-3, scale_rewards="none", max_completion_length=56, **batch, **BRISK),
+        test_limit=150,
     )
 
 # %% ../../nbs/api/recipes/repair.ipynb #fc0e1fbf

@@ -18,7 +18,7 @@ from ..core.scores import Reward
 from ..core.settings import settings
 from ..core.task import Task
 from ..models.loading import LoRA
-from .recipe import Recipe, smoke, stage
+from .recipe import BRISK, Recipe, smoke, stage
 from ..tasks.text2sql import presets
 from ..tasks.text2sql.prompts import Prompt
 from ..tasks.text2sql.task import Text2SQL
@@ -67,12 +67,11 @@ class SQLRecipe(Recipe):
     def paid_by(self, task: Text2SQL) -> Sequence[Reward]:
         return getattr(presets, self.rewards)()
 
-# %% ../../nbs/api/recipes/text2sql.ipynb #6d59d015
+# %% ../../nbs/api/recipes/text2sql.ipynb #2c0eb7a7
 def demo() -> dict[str, Recipe]:
-    brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear"}
-    sft = SFT(max_steps=20, prompts_per_step=6, learning_rate=3e-3, **brisk)
+    sft = SFT(max_steps=20, prompts_per_step=6, learning_rate=3e-3, **BRISK)
     grpo = GRPO(
-        max_steps=28, prompts_per_step=16, num_mini_batches=3, learning_rate=2.5e-3, max_completion_length=64, **brisk
+        max_steps=28, prompts_per_step=16, num_mini_batches=3, learning_rate=2.5e-3, max_completion_length=64, **BRISK
     )
     small = SQLRecipe(name="demo", model=settings().model, sft=sft, sft_examples=12, rl=grpo, rl_gold_length=80)
     return {"smoke": smoke(small), "small": small}
@@ -132,6 +131,21 @@ _PUBLISHED_PPO = PPO(
     load_best_model_at_end=True,
 )
 
+# %% ../../nbs/api/recipes/text2sql.ipynb #61adc22d
+_BRISK_PPO = PPO(
+    max_steps=70,
+    num_generations=6,
+    group_baseline=True,
+    lam=1,
+    kl_coef=0,
+    early_stop_kl=None,
+    reward_weights=(0.3, 3),
+    learning_rate=2e-3,
+    max_completion_length=64,
+    eval_steps=None,
+    **BRISK,
+)
+
 # %% ../../nbs/api/recipes/text2sql.ipynb #0b6d8b6e
 def ppo_spider() -> dict[str, Recipe]:
     full = SQLRecipe(
@@ -146,23 +160,8 @@ def ppo_spider() -> dict[str, Recipe]:
         rl=_PUBLISHED_PPO,
     )
     t4 = full.changed({"sft_epochs": 4, "rl.max_steps": 600, "rl.save_steps": 20})
-    brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear", "eval_steps": None}
-    small = full.replace(model="google/flan-t5-small", lora=LoRA(), rewards="shaped", sft_examples=100, sft_epochs=None)
-    small = small.replace(
-        sft=SFT(max_steps=90, learning_rate=6e-3, **brisk),
-        rl=PPO(
-            max_steps=30,
-            num_generations=4,
-            group_baseline=True,
-            lam=1,
-            kl_coef=0,
-            early_stop_kl=None,
-            learning_rate=3e-3,
-            max_completion_length=80,
-            **brisk,
-        ),
-        rl_gold_length=90,
-        demo_prompt=Prompt(schema="none", template="{question}"),
-        test_limit=300,
-    )
+    sft = SFT(max_steps=120, learning_rate=6e-3, eval_steps=None, **BRISK)
+    small = full.replace(model="google/flan-t5-small", lora=LoRA(), sft=sft, sft_examples=150, sft_epochs=None)
+    small = small.replace(rewards="shaped", rl=_BRISK_PPO, rl_gold_length=100, test_limit=300)
+    small = small.replace(demo_prompt=Prompt(schema="none", template="{question}"))
     return {"smoke": smoke(small, "tiny-t5"), "small": small, "t4": t4, "full": full}
