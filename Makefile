@@ -30,9 +30,10 @@ gpu: $(VENV)/.dev
 lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab nbs/index.ipynb
 
-# Write the package from the notebooks.
+# Write the package from the notebooks, and Colab's install cell into those that begin with it.
 export: $(VENV)/.notebooks
 	$(BIN)/nbdev-export
+	$(BIN)/python scripts/colab_cell.py
 
 # Needs SQLRL_LAB_DATA and a quiet machine.
 bench: $(VENV)/.dev $(VENV)/ppo-peer/.installed
