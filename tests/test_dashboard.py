@@ -24,6 +24,7 @@ from sqlrl_lab.runs import scan
 from sqlrl_lab.runs.search import Filter
 from sqlrl_lab.runs.sharing import shared_rollouts
 from sqlrl_lab.runs.watch import Watch
+from sqlrl_lab.runs.writer import Writer
 from sqlrl_lab.views.board import Board, head, page
 
 
@@ -325,6 +326,27 @@ def test_one_private_block_blanks_its_rollout(tmp_path):
 
     run = scripted_run(tmp_path, Leaky(), lambda _: "Quillon", 1)
     assert "Quillon" not in lab.report(run).read_text(encoding="utf-8") + str(list(shared_rollouts(run)))
+
+
+def test_a_private_setting_does_not_name_an_arm_in_the_report(tmp_path):
+    for name, notes in [("a", "Quillon"), ("b", "")]:
+        config = {"algorithm": {"name": "GRPO", "max_steps": 1}, "task": {"train": {"prompt": {"notes": notes}}}}
+        Writer(tmp_path / name, config, private=True).add({"step": 1, "reward": 1.0}, [], None)
+    assert "Quillon" not in lab.report(tmp_path).read_text(encoding="utf-8")
+    assert "notes=Quillon" in lab.report(tmp_path, include_data=True).read_text(encoding="utf-8")
+
+
+def test_every_page_says_who_judged(tmp_path, opened):
+    config = {"algorithm": {"name": "REINFORCE", "max_steps": 1}, "task": {"train": {"judged by": "unchecked critic"}}}
+    Writer(tmp_path, config).add({"step": 1, "reward": 1.0}, [], None)
+    assert all("Judged by: unchecked critic" in shown.text for shown in every_page(tmp_path))
+    assert "Judged by: a simulation" in click(opened(task=lab.Dialogue.demo())).text
+
+
+def test_the_test_figure_says_what_was_evaluated(run, task):
+    report = lab.evaluate(Says(Action("SELECT 1")), task, limit=2, samples=2, progress=False)
+    report.save(run / "reports" / "0000003-test-000000.parquet")
+    assert "demo, test, 2 samples" in look(Board(run)).text
 
 
 class Says:

@@ -92,9 +92,9 @@ def arm_legend(arms: Arms) -> Markup | None:
     lines = [Line(name, pd.Series(), colour) for name, colour in zip(names, cycle(COLOURS))]
     return legend(lines) if sum(map(len, arms.values())) > 1 else None
 
-# %% ../../nbs/api/views/overview.ipynb #b8adf6d0
-def _tile(title: str, value: str, note: str) -> Markup:
-    return tag("div.tile", tag("small", title), tag("b", value), tag("small", note))
+# %% ../../nbs/api/views/overview.ipynb #19ae0aa3
+def _tile(title: str, value: str, *notes: str) -> Markup:
+    return tag("div.tile", tag("small", title), tag("b", value), [tag("small", note) for note in notes])
 
 
 def tiles(watch: Watch) -> Markup:
@@ -109,7 +109,7 @@ def tiles(watch: Watch) -> Markup:
         found.append(_tile("Held-out accuracy", f"{valid[-1, 0]:.0%}", note))
     if watch.test and (test := watch.test.estimate()).count:
         note = f"{test.low:.0%} to {test.high:.0%}, on {test.count:,} problems"
-        found.append(_tile("Test accuracy", f"{test.value:.0%}", note))
+        found.append(_tile("Test accuracy", f"{test.value:.0%}", note, watch.test.about.get("title", "")))
     if seconds := metrics.filter(regex="^time/").sum().sum():
         spent = (
             f"{seconds / 3600:.1f} h"

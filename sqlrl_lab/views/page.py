@@ -22,7 +22,7 @@ from ..runs.search import Filter
 from ..runs.sharing import is_private, without_data
 from ..runs.watch import Watch
 from . import overview
-from .board import Board, faults, progress
+from .board import Board, faults, judges, progress
 from .controls import notice
 from .episode import cards, distinct, transcript
 from .groups import best_passing, heading, matching
@@ -48,18 +48,25 @@ def _rollouts(watch: Watch, include_data: bool) -> Markup:
         lists[f"{status} ({count:,} rollouts)"] = Filter(status=status), 2
     return join([tag("h3", title), _examples(watch, *which, include_data)] for title, which in lists.items())
 
-# %% ../../nbs/api/views/page.ipynb #1c387e22
+# %% ../../nbs/api/views/page.ipynb #ef164ac9
+def _by_folder(board: Board) -> overview.Arms:
+    names = {watch.path: name for name, watch in board.watches.items()}
+    return {names[members[0].path]: members for members in board.arms.values()}
+
+
 def _sections(board: Board, watch: Watch, include_data: bool) -> Sequence[Any]:
     name = next(name for name, found in board.watches.items() if found is watch)
     with_task = include_data or not any(is_private(found.path) for found in board.watches.values())
+    arms = board.arms if with_task or "" not in board.folders else _by_folder(board)
     return [
         tag("header", tag("div.name", tag("b", name), tag("small", progress(watch)))),
         faults(board),
+        judges(board),
         overview.tiles(watch),
         overview.findings(overview.findings_of(watch), lambda _: None) or overview.verdict(watch),
         tag("h2", "Curves"),
-        overview.arm_legend(board.arms),
-        overview.curves(board.arms, watch, board.view.smoothing, more=False, linked=False),
+        overview.arm_legend(arms),
+        overview.curves(arms, watch, board.view.smoothing, more=False, linked=False),
         overview.settings(board.watches, with_task),
         [tag("h2", "Evaluation"), blocks_html([watch.test.block()])] if watch.test else None,
         [tag("h2", "Rollouts"), overview.breakdown(watch, board.view.smoothing)] if watch.shards else None,
