@@ -90,6 +90,8 @@ def test_the_published_files_are_read(data):
 def test_missing_files_say_where_to_get_them(tmp_path):
     with pytest.raises(DataError, match=r"esc-valid\.txt.*github.com/dengyang17/PPDPP"):
         lab.Dialogue.load("esc", tmp_path)
+    with pytest.raises(DataError, match="is empty"):
+        lab.Dialogue.load("esc", write(tmp_path / "esc-train.txt", []).parent)
     with pytest.raises(ConfigError, match="Did you mean 'cima'"):
         lab.Dialogue.load("cimma", tmp_path)
 
@@ -345,7 +347,9 @@ def test_a_check_calibrates_a_timid_critic(root):
 def test_a_critic_at_chance_is_called_that(root):
     chance = random.Random(0)
     task = scripted("cb", root, Weighs(lambda *_: chance.random()))
-    checks = [task.checked("demo", limit=50).check for _ in range(40)]
+    tasks = [task.checked("demo", limit=50) for _ in range(40)]
+    checks, usual = [found.check for found in tasks], task.world.critic(CB).threshold
+    assert all((found.world.critic(CB).threshold != usual) == found.check.beats_chance for found in tasks)
     assert sum("no better than chance" in str(check) for check in checks) >= 35
     assert np.mean([check.agreement for check in checks]) == pytest.approx(0.5, abs=0.04)
 

@@ -94,7 +94,9 @@ def read_cases(scenario: Scenario, path: Path) -> Iterator[Case]:
 def _split(scenario: Scenario, root: Path, split: str) -> list[Case] | None:
     names = [f"{scenario.name}-{split}.{ending}" for ending in ("txt", "jsonl")]
     if path := next((root / name for name in names if (root / name).is_file()), None):
-        return list(read_cases(scenario, path))
+        if cases := list(read_cases(scenario, path)):
+            return cases
+        raise DataError(f"{path} is empty.")
     if split == "train":
         return None
     source = " It is in the data folder of https://github.com/dengyang17/PPDPP." * (scenario.name in PUBLISHED)

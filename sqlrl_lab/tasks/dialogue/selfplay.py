@@ -63,7 +63,8 @@ class SelfPlay:
 
     def critic(self, scenario: Scenario) -> Critic:
         sampled = self.sample_critic or not hasattr(self.cast["critic"], "likelihoods")
-        threshold = self.check.threshold if self.check else default_threshold(scenario, sampled)
+        trusted = self.check if self.check and self.check.beats_chance else None
+        threshold = trusted.threshold if trusted else default_threshold(scenario, sampled)
         return Critic(self.cast["critic"], sampled, threshold)
 
     def exchange(self, talks: Sequence[Talk], acts: Sequence[str]) -> list[Verdict | None]:
