@@ -24,6 +24,7 @@ from .runs.run import Run
 from .tasks.text2sql.answers import Answer
 from .tasks.text2sql.task import Text2SQL
 from .training.evaluation import assess, fit_task, sampling_for, subset
+from .training.processes import is_main, on_main
 
 if TYPE_CHECKING:
     from sqlrl_lab.models.weights import Trainable
@@ -87,7 +88,7 @@ def train(
     chosen = choose_engine(engine, policy, task, algorithm, trl_args or {})
     _announce(task, _episodes(task, algorithm))
     run = run_training(policy, task, algorithm, out, rewards, progress, chosen)
-    _curve(run, progress)
+    on_main(lambda: _curve(run, progress))
     return run
 
 # %% ../nbs/api/workbench.ipynb #697f92dc
@@ -125,7 +126,7 @@ def evaluate(
     )
     _announce(task, len(problems) * samples)
     report, _ = assess(actor, task, problems, split, drawn, samples, seed, progress)
-    if split == "test" and getattr(actor, "run", None) and is_run(actor.run):
+    if split == "test" and getattr(actor, "run", None) and is_run(actor.run) and is_main():
         store_report(Run(actor.run), actor.fingerprint(), task, problems, report)
     return report
 

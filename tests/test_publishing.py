@@ -118,3 +118,10 @@ def test_a_dataset_of_private_or_no_rollouts(tmp_path):
     assert "Say word" not in str(lab.rollouts_dataset(run)[:])
     assert "Say word" in str(lab.rollouts_dataset(run, include_data=True)[:])
     assert not len(lab.rollouts_dataset(lab.train(tiny_policy(), task, lab.SFT(max_steps=1), tmp_path / "sft")))
+
+
+def test_notes_on_a_users_database_are_not_saved(tmp_path):
+    policy = tiny_policy()
+    policy.trained_with = {"prompt": {"schema": "ddl", "notes": "Quillon is our largest client."}}
+    saved = lab.Policy.load(lab.save_model(policy, tmp_path / "model"))
+    assert saved.trained_with["prompt"] == {"schema": "ddl", "notes": ""} and policy.trained_with["prompt"]["notes"]

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pandas as pd
 import pytest
 import torch
+from huggingface_hub import constants
 from toys import Letters, TwoTurns, tiny_policy
 from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen2_5_chat_template
@@ -229,3 +230,13 @@ def test_a_policy_from_unsloth_goes_to_trl_as_it_is(tmp_path, monkeypatch):
     saved = lab.Policy.load(run, device="cpu")
     torch.testing.assert_close(saved.parameters(), policy.parameters())
     assert list(policy.model.peft_config) == ["default"]
+
+
+def test_no_usage_report_is_sent(tmp_path, monkeypatch):
+    sending = []
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr(
+        GRPOTrainer, "_send_telemetry", lambda _: sending.append(not constants.HF_HUB_DISABLE_TELEMETRY)
+    )
+    train(tiny_policy(), Letters(), GRPO.replace(max_steps=1), tmp_path)
+    assert sending == [False] and not constants.HF_HUB_DISABLE_TELEMETRY

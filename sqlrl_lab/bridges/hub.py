@@ -6,6 +6,7 @@
 __all__ = ['model_card', 'save_model', 'push_model']
 
 # %% ../../nbs/api/bridges/hub.ipynb #6545ad67
+import copy
 import os
 import re
 from pathlib import Path
@@ -21,9 +22,11 @@ from ..core.checkpoints import is_run, read_record
 from ..core.errors import ConfigError, LabError
 from ..core.files import atomic, write_json
 from ..models.loading import LoRA, load_model, no_progress_bars
+from ..models.planner import load_policy
 from ..models.policy import SETTINGS_FILE, Policy
 from ..models.precision import compute_dtype
 from ..runs.run import Run
+from ..runs.sharing import is_private
 from ..training.processes import on_main
 
 # %% ../../nbs/api/bridges/hub.ipynb #2d7ad7f2
@@ -73,10 +76,23 @@ def _save_merged(policy: Policy, folder: Path) -> None:
         write_json(folder / SETTINGS_FILE, {**read_record(Path(adapter) / SETTINGS_FILE), "load_in_4bit": False})
 
 
+def _without_notes(policy: Policy) -> Policy:
+    "Notes on a user's own database may quote its values."
+    prompt = policy.trained_with.get("prompt", {})
+    if not prompt.get("notes") or (policy.run and is_run(policy.run) and not is_private(policy.run)):
+        return policy
+    shared = copy.copy(policy)
+    shared.trained_with = {**policy.trained_with, "prompt": {**prompt, "notes": ""}}
+    return shared
+
+
 def _save(source: Policy | str | os.PathLike, folder: Path, merged: bool) -> Path:
     if folder.is_file() or any(folder.glob("*")):
         raise ConfigError(f"{folder} already holds files. Choose a new or empty folder.")
-    policy = source if isinstance(source, Policy) else Policy.load(source)
+    policy = load_policy(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(policy, Policy):
+        raise ConfigError(f"This saves language models. For a {type(policy).__name__}, call its own save(folder).")
+    policy = _without_notes(policy)
     adapter = isinstance(policy.model, PeftModel)
     with atomic(folder) as draft:
         (_save_merged if adapter and merged else Policy.save)(policy, draft)

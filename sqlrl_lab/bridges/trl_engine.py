@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants as hub_constants
 from peft import PeftModel
 from transformers import PrinterCallback
 
@@ -28,6 +29,7 @@ from ..core.errors import ConfigError, unknown
 from ..core.files import remove
 from ..core.task import Task
 from ..models.attention import runs_trees
+from ..models.layers import replaced
 from ..models.loading import no_progress_bars
 from ..models.policy import Policy
 from ..models.precision import compute_dtype
@@ -140,12 +142,16 @@ def _for_trainer(policy: Policy, folder: Path) -> Any:
     return twin
 
 
+def _in_float32(policy: Policy) -> None:
+    for weight in policy.parameters():
+        weight.data = weight.data.float()  # beside 4-bit weights, TRL casts the adapter to bfloat16
+
+
 def _tidy(policy: Policy) -> None:
     policy.model.eval().zero_grad()
     if "ref" in getattr(policy.model, "peft_config", {}):
         policy.model.delete_adapter("ref")
-    for weight in policy.parameters():
-        weight.data = weight.data.float()  # beside 4-bit weights, TRL trains in bfloat16
+    _in_float32(policy)
 
 # %% ../../nbs/api/bridges/trl_engine.ipynb #1d438815
 class _Steps(Recorder):
@@ -183,9 +189,12 @@ def _trainer(job: Job, policy: Policy, grpo: GRPO, args: Mapping[str, Any], adva
         if getattr(config.deepspeed_plugin, "zero_stage", 0) == 3 or os.environ.get("ACCELERATE_USE_FSDP") == "true":
             raise ValueError("evaluation needs a whole model in each process, so use ZeRO stage 1 or 2, or lab.for_trl")
         model = _for_trainer(policy, job.folder)
-        trainer = GRPOTrainer(model=model, args=config, processing_class=tokenizer, callbacks=[steps], **hooks)
+        with replaced([(hub_constants, "HF_HUB_DISABLE_TELEMETRY", True)]):  # or TRL reports the run's set-up
+            trainer = GRPOTrainer(model=model, args=config, processing_class=tokenizer, callbacks=[steps], **hooks)
     except (ValueError, ImportError) as error:
         raise ConfigError(f"TRL cannot run this: {error}") from error
+    if config.fp16:
+        _in_float32(policy)  # its loss scaler cannot unscale bfloat16
     trainer.remove_callback(PrinterCallback)
     return trainer
 

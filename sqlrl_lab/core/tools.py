@@ -115,7 +115,8 @@ class ToolEnv:
         raise NotImplementedError(f"{type(self).__name__} must define outcome.")
 
     def reset(self) -> Conversation:
-        (system, user), tools = self.start(), json.dumps(tool_schemas(type(self)))
+        kind: type = type(self)
+        (system, user), tools = self.start(), json.dumps(tool_schemas(kind))
         return [{"role": "system", "content": system, "tools": tools}, {"role": "user", "content": user}]
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> str:

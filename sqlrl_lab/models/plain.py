@@ -53,7 +53,7 @@ def read_chunk(
     temperature: float,
 ) -> Chunk:
     nodes: dict[Any, int] = {}  # a prompt, or a node and its token: equal prefixes share one state
-    states, cells = [], []
+    states, cells = list[tuple[int, int]](), []
     for r, action in enumerate(actions):
         prefix: Any = (tuple(action.prompt_ids),)
         for t, i in enumerate(action.ids):

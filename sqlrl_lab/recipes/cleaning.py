@@ -6,11 +6,9 @@
 __all__ = ['CleaningRecipe', 'sizes']
 
 # %% ../../nbs/api/recipes/cleaning.ipynb #49b44177
-from typing import Any
-
 from ..core.digests import digest
 from ..core.settings import settings
-from .recipe import Recipe, smoke
+from .recipe import BRISK, Recipe, smoke
 from ..tasks.cleaning.tables import Shape
 from ..tasks.cleaning.task import DEMO, DataCleaning
 from ..training.grpo import GRPO
@@ -27,12 +25,30 @@ class CleaningRecipe(Recipe):
         usual = task.shape == self.data and not task.private
         return "" if usual else f"data-{digest(task.fingerprint(task.train[:50]))[:6]}"
 
+# %% ../../nbs/api/recipes/cleaning.ipynb #3afea7cd
+_SMALL = DEMO.replace(
+    tables=("sales_records", "financial_transactions"), rows=3, kinds=("wrong_sign", "missing_value"), budget=2
+)
+_BRISK_GRPO = GRPO(
+    max_steps=40,
+    prompts_per_step=12,
+    num_generations=6,
+    num_mini_batches=2,
+    scale_rewards="none",
+    temperature=1.2,
+    learning_rate=1.5e-3,
+    max_completion_length=24,
+    eval_steps=None,
+    **BRISK,
+)
+
 # %% ../../nbs/api/recipes/cleaning.ipynb #a5c66c25
 def sizes() -> dict[str, Recipe]:
     published = GRPO(
         max_steps=64,
         prompts_per_step=1,
         num_generations=4,
+        scale_rewards="none",
         max_completion_length=1024,
         gradient_checkpointing=True,
         save_steps=16,
@@ -40,10 +56,7 @@ def sizes() -> dict[str, Recipe]:
     full = CleaningRecipe(name="grpo-cleaning", model="Qwen/Qwen3-0.6B", rl=published, test_limit=100)
     t4 = full.changed({"data.rows": 12, "rl.max_completion_length": 512, "rl.save_steps": 8, "test_limit": 60})
 
-    brisk: dict[str, Any] = {"optim": "muon", "lr_scheduler_type": "linear"}
-    sft = SFT(max_steps=16, prompts_per_step=4, learning_rate=3e-3, **brisk)
-    grpo = GRPO(max_steps=24, prompts_per_step=8, learning_rate=2e-3, max_completion_length=24, **brisk)
-    small = CleaningRecipe(
-        name=full.name, model=settings().model, data=DEMO, sft=sft, sft_examples=32, rl=grpo, test_limit=200
-    )
+    small = full.replace(model=settings().model, data=_SMALL, sft_examples=40, test_limit=200)
+    sft = SFT(max_steps=20, learning_rate=3e-3, eval_steps=None, **BRISK)
+    small = small.replace(sft=sft, rl=_BRISK_GRPO)
     return {"smoke": smoke(small), "small": small, "t4": t4, "full": full}

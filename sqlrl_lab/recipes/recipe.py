@@ -34,6 +34,7 @@ from ..runs.run import Run
 from ..runs.statistics import Estimate
 from ..training.algorithm import Algorithm, OnPolicy
 from ..training.evaluation import fit_task, subset
+from ..training.processes import is_main, on_main
 from ..training.sft import SFT
 from ..views.compare import Comparison, compare
 from ..workbench import evaluate, train
@@ -196,10 +197,11 @@ def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: 
     code = behaviour(task, without=("train", "valid", "test", "rewards")), task.max_completion_length
     who = (policy.fingerprint(), policy.describe(), policy.trained_with) if isinstance(policy, Trainable) else [policy]
     asked = digest(*who, problems, code, how)
-    if (path := out / "reports" / f"{asked}.parquet").exists():
-        return Report.load(path)
+    path = on_main(lambda: out / "reports" / f"{asked}.parquet")
+    if on_main(path.exists):
+        return on_main(lambda: Report.load(path))
     report = evaluate(policy, task, progress=progress, **how)
-    if not (report.rows.status == "failed").any():
+    if is_main() and not (report.rows.status == "failed").any():
         report.save(path)
     return report
 
@@ -213,7 +215,7 @@ def _run(recipe: Recipe, task: Task, out: Path, progress: bool) -> Result:
     kinds = [type(algorithm).__name__ for _, algorithm in planned]
     for i, (part, algorithm) in enumerate(planned):
         name = "warm-up" if kinds[i] in kinds[i + 1 :] else kinds[i]
-        engine = (recipe.engine, recipe.trl_args) if algorithm.on_policy else ("lab", None)
+        engine: Any = (recipe.engine, recipe.trl_args) if algorithm.on_policy else ("lab", None)
         runs[name] = train(policy, part, algorithm, out / name.lower(), recipe.paid_by(task), progress, *engine)
         reports[name] = kept_report(recipe, policy, tested, out, progress)
     return Result(policy, runs, reports)

@@ -9,6 +9,7 @@ __all__ = ['T', 'position', 'is_main', 'share', 'everyone', 'on_main', 'portable
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ def position() -> tuple[int, int]:
     import torch
     from accelerate import PartialState
 
-    state = PartialState(cpu=not torch.cuda.is_available())
+    state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=3))  # others wait out a push
     return state.process_index, state.num_processes
 
 
