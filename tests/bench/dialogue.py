@@ -66,7 +66,7 @@ def clocks():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=4, help="up to 8; longer dialogues favour the cache")
+    parser.add_argument("--turns", type=int, default=3, help="up to 8; longer dialogues favour the cache")
     parser.add_argument("--batch", type=int, default=16, help="dialogues that we play at once")
     parser.add_argument("--published", type=int, default=2, help="dialogues played the published way")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
