@@ -15,12 +15,12 @@ if "google.colab" in str(get_ipython()):
 
     from google.colab import drive
 
-    unchanged = f"torch=={version('torch')} ipywidgets=={version('ipywidgets')}"
-    %pip install -q "{install_from}" bitsandbytes {unchanged}
     if keep_on_drive:
         drive.mount("/content/drive")
         %mkdir -p /content/drive/MyDrive/sqlrl_lab_work
-        %cd /content/drive/MyDrive/sqlrl_lab_work"""
+        %cd /content/drive/MyDrive/sqlrl_lab_work
+    unchanged = f"torch=={version('torch')} ipywidgets=={version('ipywidgets')}"
+    %pip install -q "{install_from}" bitsandbytes {unchanged}"""
 
 
 def notebooks():

@@ -61,7 +61,9 @@ class Dialogue(DialogueTask):
         seed: int = 0,  # of the speakers and the critic on training cases
     ) -> Self:
         scenario, world = _scenario(name), SelfPlay(Cast(load_speaker, system, user, critic), sample_critic)
-        return cls(scenario, read_splits(scenario, Path(root).expanduser()), world, seed)
+        task = cls(scenario, read_splits(scenario, Path(root).expanduser()), world, seed)
+        task.private = True  # the cases are the user's own, or under a licence of their own
+        return task
 
     @staticmethod
     def demo(seed: int = 0) -> "SimulatedBargaining":

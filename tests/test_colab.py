@@ -31,5 +31,5 @@ def test_the_cell_holds_torch_and_ipywidgets_and_moves_to_drive(on_colab, monkey
 
     assert colab.drive.mount.called == bool(commands) == on_colab
     if on_colab:
-        assert commands[0].endswith(f"torch=={version('torch')} ipywidgets=={version('ipywidgets')}")
-        assert commands[-1].startswith(f"cd {colab.drive.mount.call_args.args[0]}/MyDrive/")
+        assert commands[2].endswith(f"torch=={version('torch')} ipywidgets=={version('ipywidgets')}")
+        assert commands[1].startswith(f"cd {colab.drive.mount.call_args.args[0]}/MyDrive/")

@@ -78,6 +78,7 @@ def planner_for(task):
 
 def test_the_published_files_are_read(data):
     tasks = {name: lab.Dialogue.load(name, data / "dialogue") for name in FACTS}
+    assert all(task.private and task.supervised().private for task in tasks.values())
     assert [len(task.test) for task in tasks.values()] == [130, 113, 188]
     assert [len(task.train) + len(task.valid) for task in tasks.values()] == [130, 909 + 113, 188]
     for task in tasks.values():

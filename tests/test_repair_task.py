@@ -325,7 +325,9 @@ def test_breaking_the_code_differently_pays_nothing(task):
 def test_outgrowing_the_context_keeps_the_penalties(task):
     class Vandal:
         def act(self, conversations, sampling, seeds):
-            return [Action("DROP TABLE orders") if len(c) == 2 else Action("", finish="overflow") for c in conversations]
+            return [
+                Action("DROP TABLE orders") if len(c) == 2 else Action("", finish="overflow") for c in conversations
+            ]
 
     [episode] = rollout(Vandal(), task, [QUERY], Sampling())
     assert episode.outcome.status == "overflow" and episode.outcome.details["offences"] == ["destructive"]

@@ -90,7 +90,8 @@ def _checked(method: Callable[..., Any], call: Call) -> list[Any]:
 
 
 def _answer(env: "ToolEnv", call: Call) -> str:
-    methods = tool_methods(type(env))
+    kind: type = type(env)
+    methods = tool_methods(kind)
     try:
         if call.error or call.name not in methods:
             raise ToolError(call.error or f"There is no such tool. The tools are {', '.join(methods)}.")

@@ -145,7 +145,7 @@ def smoke(recipe: Recipe, model: str = "tiny") -> Recipe:
 # %% ../../nbs/api/recipes/recipe.ipynb #a023cd4e
 @dataclass(frozen=True, repr=False)
 class Result:
-    policy: Policy
+    policy: Trainable
     runs: dict[str, Run]
     reports: dict[str, Report]  # "base", and then each stage
 

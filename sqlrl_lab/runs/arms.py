@@ -30,7 +30,8 @@ def _deciding(runs: Sequence[Run]) -> list[dict[str, Any]]:
         settings = {name: float(value) if isinstance(value, int) else value for name, value in config.items()}
         starts[digest({**settings, "start": None})].add(config.get("start"))
     by_start = any(len(found) > 1 for found in starts.values())
-    return [config | {"algorithm.seed": None} | ({} if by_start else {"start": None}) for config in configs]
+    seeds = dict.fromkeys(["algorithm.seed", "task.train.seed", "task.valid.seed"])
+    return [config | seeds | ({} if by_start else {"start": None}) for config in configs]
 
 
 def into_arms(runs: Sequence[Run]) -> dict[str, list[Run]]:

@@ -89,7 +89,8 @@ def likeliest_price(model: Any, talk: Talk) -> float | None:
     if len(prices) < 2:
         return prices[0] if prices else None
     answers = [f"{_best(talk.scenario)}, {money(price)}." for price in prices]
-    return prices[int(np.argmax(model.likelihoods([critic_prompt(talk)], answers)[0]))]
+    found = model.likelihoods([critic_prompt(talk)], answers)[0]
+    return prices[int(np.argmax(found))] if np.isfinite(found).all() else None
 
 # %% ../../../nbs/api/tasks/dialogue/critics.ipynb #2ce2c308
 def default_threshold(scenario: Scenario, sampled: bool) -> float:

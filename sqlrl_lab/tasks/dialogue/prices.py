@@ -26,14 +26,19 @@ def amounts(text: str) -> list[float]:
 def money(price: float) -> str:
     return f"${price:.2f}".removesuffix(".00")
 
-# %% ../../../nbs/api/tasks/dialogue/prices.ipynb #70120f20
+# %% ../../../nbs/api/tasks/dialogue/prices.ipynb #d3b1a3dc
+_MARKED = re.compile(r"\$ ?[\d,.]+k?|[\d,.]+ ?(?:\$|k\b|dollars|bucks)", re.IGNORECASE)
+
+
 def _prices(scenario: Scenario, case: Case) -> list[float]:
     return [case.facts[name] for name in scenario.prices or ()]
 
 
 def prices_said(scenario: Scenario, case: Case, turns: Sequence[Turn]) -> list[float]:
     low, high = sorted(_prices(scenario, case))
-    return sorted({price for turn in turns for price in amounts(turn.text) if low / 3 <= price <= high * 3})
+    said = {price for turn in turns for price in amounts(turn.text) if low / 3 <= price <= high * 3}
+    marked = {price for turn in turns for found in _MARKED.findall(turn.text) for price in amounts(found)}
+    return sorted(price for price in said if price in marked or 2 * low - high <= price <= 2 * high - low)
 
 
 def sale_to_list(scenario: Scenario, case: Case, price: float) -> float:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['advance', 'DialogueEnv', 'dialogue_figures', 'DialogueTask']
 
-# %% ../../../nbs/api/tasks/dialogue/task.ipynb #dcc73c60
+# %% ../../../nbs/api/tasks/dialogue/task.ipynb #8be2baa7
 import copy
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -72,6 +73,8 @@ def _checked_world(task: "DialogueTask", labels: str | os.PathLike, limit: int) 
     cases, name = labelled(task.scenario, [*task.train, *task.valid], labels)
     cases = sorted(cases, key=lambda case: seed_of(case.id))[:limit]
     talks, truth = [Talk(task.scenario, c, list(c.recorded)) for c in cases], [c.facts["solved"] for c in cases]
+    if requests := len(cases) * task.world.requests(task.scenario):
+        logging.getLogger("sqlrl_lab").warning("The check will send at most %s requests to endpoints.", f"{requests:,}")
     return replace(task.world, check=check_critic(task.world.critic(task.scenario), talks, truth, name))
 
 # %% ../../../nbs/api/tasks/dialogue/task.ipynb #4592d690
@@ -105,7 +108,9 @@ class DialogueTask(ChoosingActs):
 
     def supervised(self) -> RecordedActs:
         "The recorded acts: what SFT trains on, and where a planner's accuracy and macro F1 are measured."
-        return RecordedActs(self.scenario, self.train, self.valid, self.test)
+        acts = RecordedActs(self.scenario, self.train, self.valid, self.test)
+        acts.private = self.private
+        return acts
 
     def baselines(self, model: Actor | None = None) -> dict[str, Actor]:
         "Policies to compare with. `model` chooses its own acts; by default it is the system's, if there is one."
@@ -133,9 +138,9 @@ class DialogueTask(ChoosingActs):
         return episodes * self.scenario.max_turns * self.world.requests(self.scenario)
 
     def fingerprint(self, problems: Sequence[Case]) -> Mapping[str, Any]:
-        data = digest([(self.fields(case), opening(self.scenario, case)) for case in problems], self.seed)
+        data = digest([(self.fields(case), opening(self.scenario, case)) for case in problems])
         world = digest(self.scenario, self.world.fingerprint())
-        return {"problems": len(problems), "data": data, "world": world, "judged by": self.judged_by}
+        return {"problems": len(problems), "data": data, "seed": self.seed, "world": world, "judged by": self.judged_by}
 
     def __repr__(self) -> str:
         return f"Dialogue({self.name}: {len(self.train)} train, {len(self.valid)} valid, {len(self.test)} test)"
