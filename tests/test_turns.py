@@ -80,8 +80,8 @@ def test_any_reply_gets_an_observation(pieces):
 
 @pytest.mark.parametrize(
     "reply",
-    ["", "note()", "note(-1)", "note(1, 2, 3)", "note(1, line=1)", "note(1, size=2)", "note(1.5)", "outcome()", "note(x)",
-     f"note(0x{'F' * 4000})", r'note(1, "\ud800")',
+    ["", "note()", "note(-1)", "note(1, 2, 3)", "note(1, line=1)", "note(1, size=2)", "note(1.5)", "outcome()",
+     "note(x)", f"note(0x{'F' * 4000})", r'note(1, "\ud800")',
      "note(" * 5000, "note(1); stop()", '{"name": "note", "arguments": [1]}', '{"name": "stop"', "<think>\nstop()"],
     ids=lambda reply: reply[:30],
 )  # fmt: skip
