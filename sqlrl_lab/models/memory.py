@@ -9,7 +9,6 @@ __all__ = ['prefix_names', 'node_names', 'Memory']
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .tree import Tree
