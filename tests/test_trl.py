@@ -205,7 +205,6 @@ def test_the_pieces_serve_a_script(tmp_path):
         ({"engine": "lab", "trl_args": {"use_vllm": True}}, "needs engine"),
         ({"engine": "tlr"}, "Unknown engine"),
     ],
-    ids=str,
 )
 def test_what_an_engine_cannot_honour_is_refused(change, message, tmp_path):
     call = {"task": Letters(), "algorithm": GRPO.replace(eval_steps=None), "engine": "trl", **change}

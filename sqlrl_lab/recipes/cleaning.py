@@ -30,7 +30,7 @@ _SMALL = DEMO.replace(
     tables=("sales_records", "financial_transactions"), rows=3, kinds=("wrong_sign", "missing_value"), budget=2
 )
 _BRISK_GRPO = GRPO(
-    max_steps=22,
+    max_steps=20,
     prompts_per_step=12,
     num_generations=6,
     num_mini_batches=2,
@@ -56,7 +56,7 @@ def sizes() -> dict[str, Recipe]:
     full = CleaningRecipe(name="grpo-cleaning", model="Qwen/Qwen3-0.6B", rl=published, test_limit=100)
     t4 = full.changed({"data.rows": 12, "rl.max_completion_length": 512, "rl.save_steps": 8, "test_limit": 60})
 
-    small = full.replace(model=settings().model, data=_SMALL, sft_examples=80, test_limit=200)
-    sft = SFT(max_steps=30, learning_rate=3e-3, eval_steps=None, **BRISK)
+    small = full.replace(model=settings().model, data=_SMALL, sft_examples=20, test_limit=200)
+    sft = SFT(max_steps=40, prompts_per_step=5, learning_rate=3e-3, eval_steps=None, **BRISK)
     small = small.replace(sft=sft, rl=_BRISK_GRPO)
     return {"smoke": smoke(small), "small": small, "t4": t4, "full": full}
