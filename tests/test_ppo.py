@@ -216,5 +216,5 @@ def test_the_recipe_runs_on_spider_after_a_warm_up_without_schemas(data, tmp_pat
     recipe = lab.recipe("ppo-spider", "smoke").changed({"schemaless_steps": 1, "databases": ["bike_1", "farm"]})
     result = recipe.run(lab.Text2SQL.spider(data / "spider"), tmp_path, progress=False)
     assert list(result.reports) == ["base", "warm-up", "SFT", "PPO"]
-    schemas = [lab.Policy.load(run).trained_with["prompt"]["schema"] for run in result.runs.values()]
+    schemas = [lab.Policy.load(run).trained_with["prompt"]["prompt"]["schema"] for run in result.runs.values()]
     assert schemas == ["none", "compact", "compact"]

@@ -122,6 +122,9 @@ def test_a_dataset_of_private_or_no_rollouts(tmp_path):
 
 def test_notes_on_a_users_database_are_not_saved(tmp_path):
     policy = tiny_policy()
-    policy.trained_with = {"prompt": {"schema": "ddl", "notes": "Quillon is our largest client."}}
-    saved = lab.Policy.load(lab.save_model(policy, tmp_path / "model"))
-    assert saved.trained_with["prompt"] == {"schema": "ddl", "notes": ""} and policy.trained_with["prompt"]["notes"]
+    task = lab.Text2SQL.demo(prompt=lab.Prompt(schema="ddl", notes="Quillon is our largest client."))
+    policy.trained_with = {"prompt": task.prompt_settings()}
+    folder = lab.save_model(policy, tmp_path / "model")
+    assert not any(b"Quillon" in path.read_bytes() for path in folder.iterdir())
+    assert lab.Policy.load(folder).trained_with["prompt"]["prompt"]["schema"] == "ddl"
+    assert "Quillon" in str(policy.trained_with)

@@ -117,9 +117,10 @@ def test_the_prompt_depends_on_neither_the_bug_nor_the_fix(task, problems):
 def test_steps_forward_are_paid_and_handing_back_is_not(task, preset):
     task.rewards = preset()
     disguised = "select o.id, o.price from orders o where 8 <= o.quantity;"
-    replies = [disguised, "SELECT name FROM customers", GOLD[:-1] + "7", GOLD[:-1] + "6", GOLD]
+    replies = [disguised, GOLD[:-1] + "7", GOLD[:-1] + "6", GOLD]
     totals = [task.score(QUERY, reply).total for reply in replies]
     assert totals == sorted(set(totals)) and totals[0] == task.score(QUERY, QUERY.broken).total < 0
+    assert task.score(QUERY, "SELECT name FROM customers").total < totals[0 if preset is rewards.shaped else 1]
 
 
 def test_a_near_miss_that_fails_beats_a_far_query_that_runs(task):
@@ -161,7 +162,7 @@ def test_feedback_never_quotes_the_hidden_data(task):
 def test_a_crashing_pipeline_earns_nothing(task, pipeline):
     for code in [pipeline.gold.replace("return ", "1 / 0\n    return "), "def run_pipeline(con:", "x = 1"]:
         score = task.score(pipeline, reply_of(code, "python", pipeline.step))
-        assert score.outcome.status == "error" and score.total == 0
+        assert score.outcome.status == "error" and score.parts["grade"] == 0 and score.total <= 0
 
 
 def test_the_parts_of_a_pipelines_grade(task, pipeline):

@@ -182,4 +182,4 @@ def test_likelihoods_are_sums_of_plain_log_probabilities(family):
 
 @pytest.mark.parametrize("reply", ['{"arguments": {}, "name": "stop"}', "Done, I think.</think>stop()", "`stop()`"])
 def test_other_spellings_of_a_call(reply):
-    assert list(read_calls(reply)) == [Call("stop")]
+    assert [(call.name, call.error) for call in read_calls(reply)] == [("stop", "")]

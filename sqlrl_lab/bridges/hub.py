@@ -78,11 +78,12 @@ def _save_merged(policy: Policy, folder: Path) -> None:
 
 def _without_notes(policy: Policy) -> Policy:
     "Notes on a user's own database may quote its values."
-    prompt = policy.trained_with.get("prompt", {})
+    saved = policy.trained_with.get("prompt", {})  # a task's `prompt_settings`
+    prompt = saved.get("prompt", {})
     if not prompt.get("notes") or (policy.run and is_run(policy.run) and not is_private(policy.run)):
         return policy
     shared = copy.copy(policy)
-    shared.trained_with = {**policy.trained_with, "prompt": {**prompt, "notes": ""}}
+    shared.trained_with = {**policy.trained_with, "prompt": {**saved, "prompt": {**prompt, "notes": ""}}}
     return shared
 
 
