@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-unsloth gpu lab export bench
+.PHONY: demo test test-unsloth gpu lab export docs bench
 
 demo: $(VENV)/.base
 	$(BIN)/sqlrl-lab demo
@@ -34,6 +34,10 @@ lab: $(VENV)/.notebooks
 export: $(VENV)/.notebooks
 	$(BIN)/nbdev-export
 	$(BIN)/python scripts/colab_cell.py
+
+# The site, in _docs/. Needs Quarto, and says where to get it.
+docs: $(VENV)/.notebooks
+	$(BIN)/python scripts/docs.py
 
 # Needs SQLRL_LAB_DATA and a quiet machine.
 bench: $(VENV)/.dev $(VENV)/ppo-peer/.installed
