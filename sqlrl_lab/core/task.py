@@ -87,6 +87,10 @@ class Task:
         fields = self.fields(problem)
         return str(fields["id"]) if "id" in fields else digest(fields)
 
+    def topic(self, problem: Any) -> str:
+        "The same for problems whose prompts have a long start in common. Training draws a few of a topic together."
+        return ""
+
     def facets(self, problem: Any) -> Mapping[str, str]:
         "Labels that results are broken down by, such as difficulty."
         return {}

@@ -30,6 +30,7 @@ Tracker = Literal["tensorboard", "wandb"]
 class Algorithm(Config):
     max_steps: Annotated[int, Field(gt=0, lt=10**7)] = 100
     prompts_per_step: PositiveInt = 8
+    prompts_together: PositiveInt = 4  # drawn from one database at a time, so that they share its schema
     seed: int = 0
 
     learning_rate: PositiveFloat = 1e-4
@@ -38,6 +39,7 @@ class Algorithm(Config):
     optim: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "muon"] = "adamw"
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.999
+    muon_momentum: Fraction = 0.0
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     gradient_accumulation_steps: PositiveInt = 1  # passes that an update is cut into; the gradient is the same

@@ -43,7 +43,11 @@ def watched_code(task: Task, rewards: Sequence[Reward]) -> Iterator[dict[str, di
                 {(owner, part, value): before[owner].get(part, "") for part, value in parts.items()}
             )
 
-# %% ../../nbs/api/training/identity.ipynb #e770a9f8
+# %% ../../nbs/api/training/identity.ipynb #3c385569
+# Format 1 records these settings only where they are on.
+_OFF = [("group_baseline", False), ("muon_momentum", 0), ("prompts_together", 1)]
+
+
 def run_config(
     policy: Trainable,
     task: Task,
@@ -53,8 +57,9 @@ def run_config(
 ) -> dict[str, Any]:
     data = {split: task.fingerprint(problems) for split, problems in splits.items() if problems}
     chosen = {name: value for name, value in algorithm.to_dict().items() if name != "report_to"}
-    if chosen.get("group_baseline") is False:  # format 1 records it only where it is on
-        del chosen["group_baseline"]
+    if len(set(map(task.topic, splits["train"]))) == 1 or chosen.get("prompt_sampling") == "teaching":
+        chosen["prompts_together"] = 1  # it has no effect
+    chosen = {name: value for name, value in chosen.items() if (name, value) not in _OFF}
     config = {
         "algorithm": {"name": type(algorithm).__name__, **chosen},
         "policy": policy.describe(),

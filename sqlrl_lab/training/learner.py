@@ -97,7 +97,7 @@ def _scaler(policy: Trainable) -> torch.amp.GradScaler:
 
 def _optimizer(policy: Trainable, algorithm: Algorithm) -> torch.optim.Optimizer:
     if algorithm.optim == "muon":
-        return Muon(policy.parameters(), weight_decay=algorithm.weight_decay)
+        return Muon(policy.parameters(), weight_decay=algorithm.weight_decay, momentum=algorithm.muon_momentum)
     betas = algorithm.adam_beta1, algorithm.adam_beta2
     if algorithm.optim == "adamw":
         return torch.optim.AdamW(policy.parameters(), betas=betas, weight_decay=algorithm.weight_decay, fused=True)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,10 @@ class Job:
     trackers: Sequence[Any] = ()
     saved: int = -1  # the step of the last checkpoint
 
+    @cached_property
+    def topics(self) -> tuple[str, ...]:
+        return tuple(map(self.task.topic, self.train))
+
 
 def _episodes(job: Job, learner: Learner, problems: Sequence[Any], step: int) -> list[Episode]:
     def play(own: Sequence[Any]) -> list[tuple[Episode, None]]:
@@ -62,7 +67,11 @@ def train_step(job: Job, learner: Learner, step: int) -> tuple[list[Episode], Me
     algorithm = job.algorithm
     teaching = getattr(algorithm, "prompt_sampling", None) == "teaching"
     worth, which = learner.state.setdefault("worth", {}), (algorithm.prompts_per_step, algorithm.seed, step)
-    chosen = by_worth(worth, len(job.train), *which) if teaching else shuffled(len(job.train), *which)
+    chosen = (
+        by_worth(worth, len(job.train), *which)
+        if teaching
+        else shuffled(job.topics, *which, algorithm.prompts_together)
+    )
 
     start, learner.sampling_seconds = time.perf_counter(), 0.0
     episodes = _episodes(job, learner, [job.train[i] for i in chosen], step)

@@ -26,8 +26,15 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 # %% ../../nbs/api/training/muon.ipynb #19363eac
 class Muon(torch.optim.Optimizer):
-    def __init__(self, weights: Iterable[Tensor], lr: float = 1e-3, weight_decay: float = 0.0):
+    def __init__(self, weights: Iterable[Tensor], lr: float = 1e-3, weight_decay: float = 0.0, momentum: float = 0.0):
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+        self.momentum = momentum
+
+    def _direction(self, weight: Any) -> Tensor:
+        if not self.momentum:
+            return weight.grad
+        mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+        return weight.grad.lerp(mean.lerp_(weight.grad, 1 - self.momentum), self.momentum)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -38,7 +45,7 @@ class Muon(torch.optim.Optimizer):
             for shape, weights in by_shape.items():
                 size = max(1, 2**24 // shape.numel())
                 for part in (weights[i : i + size] for i in range(0, len(weights), size)):
-                    updates = orthogonalised(torch.stack([weight.grad.reshape(shape) for weight in part]))
+                    updates = orthogonalised(torch.stack([self._direction(weight).reshape(shape) for weight in part]))
                     for weight, update in zip(part, updates):
                         weight.mul_(1 - group["lr"] * group["weight_decay"])
                         weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(shape) ** 0.5)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['LEAST_WORTH', 'shuffled', 'by_worth', 'new_worth']
 
-# %% ../../nbs/api/training/prompts.ipynb #2bce63bd
+# %% ../../nbs/api/training/prompts.ipynb #67df3083
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -15,17 +16,24 @@ from ..core.digests import seed_of
 from ..core.episodes import Episode
 from .metrics import groups_of, is_mixed
 
-# %% ../../nbs/api/training/prompts.ipynb #73d47058
+# %% ../../nbs/api/training/prompts.ipynb #782ff8b5
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng(seed_of("order", seed, epoch)).permutation(count)
+def _order(topics: tuple[str, ...], together: int, seed: int, epoch: int) -> np.ndarray:
+    random = np.random.default_rng(seed_of("order", seed, epoch))
+    order, members = random.permutation(len(topics)), defaultdict(list)
+    for i in order:
+        members[topics[i]].append(i)
+    if together == 1 or len(members) == 1:
+        return order
+    sets = [own[i : i + together] for own in members.values() for i in range(0, len(own), together)]
+    return np.concatenate([sets[i] for i in random.permutation(len(sets))])
 
 
-def shuffled(count: int, size: int, seed: int, step: int) -> list[int]:
-    "The positions, among `count` problems, of the `size` for `step`; all of them if there are no more."
-    size = min(size, count)
-    epoch, batch = divmod(step - 1, -(-count // size))
-    return _order(count, seed, epoch).take(range(batch * size, (batch + 1) * size), mode="wrap").tolist()
+def shuffled(topics: tuple[str, ...], size: int, seed: int, step: int, together: int = 1) -> list[int]:
+    "The positions, among problems with these `topics`, of the `size` for `step`; all of them if there are no more."
+    size = min(size, len(topics))
+    epoch, batch = divmod(step - 1, -(-len(topics) // size))
+    return _order(topics, together, seed, epoch).take(range(batch * size, (batch + 1) * size), mode="wrap").tolist()
 
 # %% ../../nbs/api/training/prompts.ipynb #cad3e23d
 LEAST_WORTH = 0.05

@@ -31,7 +31,7 @@ def ours():
     with TemporaryDirectory() as out:
         metrics = lab.train(policy, task, ppo, out, lab.rewards.bounded(), progress=False).metrics
     assert (metrics["updates"] == 2).all() and (metrics["completions/mean_length"] == TOKENS).all()
-    batches = [[task.train[i] for i in shuffled(len(task.train), 8, ppo.seed, step)] for step in range(1, STEPS + 1)]
+    batches = [[task.train[i] for i in shuffled(("",) * len(task.train), 8, ppo.seed, step)] for step in range(1, STEPS + 1)]
     task = fit_task(task, policy)
 
     def described(problem):

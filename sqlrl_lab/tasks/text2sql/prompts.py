@@ -16,8 +16,9 @@ from pydantic import AfterValidator, Field, PositiveInt
 from ...core.config import Config
 from ...core.episodes import Conversation
 from ...core.errors import unknown
+from .mentions import mentions
 from .problems import Problem
-from .schema_text import Catalog, Detail, by_relevance, table_texts
+from .schema_text import Catalog, Detail, by_relevance, lowered, table_texts
 
 # %% ../../../nbs/api/tasks/text2sql/prompts.ipynb #7e4df290
 PLACEHOLDERS = ("instruction", "schema", "evidence", "question")
@@ -36,7 +37,9 @@ def _checked_template(template: str) -> str:
 class Prompt(Config):
     "How a problem is put to the model. A trained policy keeps these settings."
 
-    schema: Literal["compact", "ddl", "none"] = "compact"  # `table(columns)`, CREATE TABLE with keys, or nothing
+    # compact is `table(columns)`; tidy adds joins, in lower case, and SFT then tidies golds; ddl is CREATE TABLE
+    schema: Literal["compact", "tidy", "ddl", "none"] = "compact"
+    mentions: bool = False  # after the question, the tables, columns and stored values that it names
     examples: Annotated[int, Field(ge=0, le=100)] = 0  # values shown for each column
     descriptions: bool = False  # of columns, where the data has them
     notes: str = ""  # on the database, shown after its tables
@@ -58,12 +61,17 @@ def _lines(*parts: str) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _messages(prompt: Prompt, problem: Problem, schema: str) -> Conversation:
+def _question(prompt: Prompt, problem: Problem, catalog: Catalog) -> str:
+    named = mentions(catalog.path, f"{problem.question} {problem.evidence}") if prompt.mentions else ""
+    return _lines(problem.question, named and f"See {lowered(named) if prompt.schema == 'tidy' else named}")
+
+
+def _messages(prompt: Prompt, problem: Problem, schema: str, question: str) -> Conversation:
     instruction, schema = INSTRUCTIONS[prompt.reply], _lines(schema, prompt.notes)
     if prompt.template:
-        values = dict(zip(PLACEHOLDERS, (instruction, schema, problem.evidence, problem.question)))
+        values = dict(zip(PLACEHOLDERS, (instruction, schema, problem.evidence, question)))
         return [{"role": "user", "content": _PLACEHOLDER.sub(lambda found: values[found[1]], prompt.template)}]
-    asked = _lines(problem.evidence and f"Hint: {problem.evidence}", problem.question)
+    asked = _lines(problem.evidence and f"Hint: {problem.evidence}", question)
     return [{"role": "system", "content": _lines(instruction, schema)}, {"role": "user", "content": asked}]
 
 # %% ../../../nbs/api/tasks/text2sql/prompts.ipynb #7657d639
@@ -99,10 +107,10 @@ class Rendered:
 
 def render(prompt: Prompt, problem: Problem, catalog: Catalog, count: CountTokens = estimate_tokens) -> Rendered:
     "The fullest prompt within the budget, or else the shortest there is."
-    whole: dict[str, str] = {}
+    whole, question = dict[str, str](), _question(prompt, problem, catalog)
     for texts in _schemas(prompt, problem, catalog):
         whole, schema = whole or texts, _lines(*texts.values())
-        messages = _messages(prompt, problem, schema)
+        messages = _messages(prompt, problem, schema, question)
         fits = prompt.max_schema_chars is None or len(schema) <= prompt.max_schema_chars
         if fits := fits and (prompt.max_tokens is None or count(messages) <= prompt.max_tokens):
             break

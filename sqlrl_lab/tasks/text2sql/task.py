@@ -33,6 +33,7 @@ from .prompts import CountTokens, Prompt, Rendered, estimate_tokens, render
 from .questions import completed, read_questions
 from .replies import tagged_reply
 from .schema_text import Catalog
+from .tidy import tidy
 
 # %% ../../../nbs/api/tasks/text2sql/task.ipynb #7237dff4
 class Text2SQL(Task):
@@ -161,7 +162,8 @@ class Text2SQL(Task):
 
     def solution(self, problem: Problem) -> list[str]:
         reasoning = str(problem.extra.get("reasoning") or "")
-        return [problem.gold if self.prompt.reply == "sql" else tagged_reply(problem.gold, reasoning)]
+        query = tidy(problem.gold, self.db_path(problem)) if self.prompt.schema == "tidy" else problem.gold
+        return [query if self.prompt.reply == "sql" else tagged_reply(query, reasoning)]
 
     def fields(self, problem: Problem) -> dict[str, Any]:
         return {**problem.extra, **{name: getattr(problem, name) for name in FIELDS}}
@@ -177,7 +179,7 @@ class Text2SQL(Task):
 
     def fingerprint(self, problems: Sequence[Problem]) -> dict[str, Any]:
         contents = [identity.content_digest(_catalog(self, name).path) for name in sorted({p.db_id for p in problems})]
-        own = {"databases": digest(contents), "prompt": self.prompt.to_dict(), "witness": self.witness}
+        own = {"databases": digest(contents), "prompt": identity.recorded(self.prompt), "witness": self.witness}
         return {**super().fingerprint(problems), **own}
 
     def prompt_settings(self) -> dict[str, Any]:
@@ -188,6 +190,9 @@ class Text2SQL(Task):
         saved = identity.restored_prompt(trained_with, self.databases.values()) or Prompt()
         _use_prompt(task, self._chosen or saved.replace(notes=self.notes or saved.notes))
         return task
+
+    def topic(self, problem: Problem) -> str:
+        return problem.db_id
 
     def facets(self, problem: Problem) -> dict[str, str]:
         if self.benchmark == "spider":
