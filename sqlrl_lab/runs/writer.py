@@ -90,7 +90,7 @@ class Writer:
         best = find_checkpoint(self.folder, "best")
         for old in list_checkpoints(self.folder)[1:-keep]:
             if old != best:
-                remove(old.path.rename(old.path.with_name(f".{old.path.name}.draft")))
+                remove(old.path)
 
 # %% ../../nbs/api/runs/writer.ipynb #82b88adb
 def _discard_after(folder: Path, step: int) -> None:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Engine', 'run_training']
 
-# %% ../../nbs/api/training/start.ipynb #aec5f0c7
-import errno
+# %% ../../nbs/api/training/start.ipynb #7fe55035
 import logging
 import math
 import os
@@ -19,7 +18,7 @@ from typing import Any
 from ..core.checkpoints import find_checkpoint, is_run, list_checkpoints, read_header
 from ..core.digests import digest
 from ..core.errors import ConfigError, DataError, RunError
-from ..core.files import remove
+from ..core.files import DISK_FAULTS, fault_in, remove
 from ..core.scores import Reward
 from ..core.settings import settings
 from ..core.task import Task
@@ -170,12 +169,8 @@ def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        causes = [error, error.__context__]
-        if cause := next((text for text in _DISK if any(text in str(found) for found in causes)), None):
+        if cause := fault_in(error, DISK_FAULTS):
             raise RunError(
                 f"{cause} while training in {folder}. Once that is put right, the same call resumes."
             ) from error
         raise
-
-
-_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)]
