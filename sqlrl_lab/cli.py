@@ -11,10 +11,13 @@ import json
 import pkgutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import sqlrl_lab as lab
 from .core.errors import ConfigError, LabError, unknown
+from .core.files import check_writable
+from .recipes.catalog import RECIPES
 
 # %% ../nbs/api/cli.ipynb #450c8120
 # The built-in tasks, and the class of each.
@@ -51,7 +54,7 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--mini-dev", action="store_true", help="with --bird, test on Mini-Dev")
     group.add_argument("--resplit", type=int, metavar="SEED", help="split all the questions anew")
 
-
+# %% ../nbs/api/cli.ipynb #f724cf10
 def _task(args: argparse.Namespace) -> Any:
     if args.mini_dev and not args.bird:
         raise ConfigError("--mini-dev goes with --bird ROOT.")
@@ -93,6 +96,12 @@ def _train(args: argparse.Namespace) -> None:
     if args.recipe == "demo":
         print(f"Report: {lab.report([*result.runs.values()][-1], include_data=task is None)}")
 
+# %% ../nbs/api/cli.ipynb #deb95924
+def _with_predictions(task: Any) -> Any:
+    if not hasattr(task, "write_predictions"):
+        raise ConfigError(f"Files of predictions are for text-to-SQL, not for {type(task).__name__}.")
+    return task
+
 
 def _local(args: argparse.Namespace) -> Any:
     from sqlrl_lab.models.planner import load_policy
@@ -101,22 +110,24 @@ def _local(args: argparse.Namespace) -> Any:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    task = _task(args)
-    if args.predictions and (args.split != "test" or args.limit):
-        raise ConfigError("--predictions needs the whole test split: leave out --split and --limit.")
+    task = _with_predictions(_task(args)) if args.predictions else _task(args)
+    if args.predictions:
+        if args.split != "test" or args.limit:
+            raise ConfigError("--predictions needs the whole test split: leave out --split and --limit.")
+        check_writable(Path(args.predictions).expanduser())
     policy = lab.Endpoint(args.policy, args.url) if args.url else _local(args)
     report = lab.evaluate(policy, task, args.split, limit=args.limit, samples=args.samples)
     print(report)
     if args.predictions:
         task.write_predictions(args.predictions, report.predictions())
 
-
+# %% ../nbs/api/cli.ipynb #7df1fd99
 def _serve(args: argparse.Namespace) -> None:
     lab.serve(named_task(args.task), args.host, args.port)
 
 
 def _score(args: argparse.Namespace) -> None:
-    print(lab.score(_task(args), args.predictions, args.rule))
+    print(lab.score(_with_predictions(_task(args)), args.predictions, args.rule))
 
 # %% ../nbs/api/cli.ipynb #cde47e3b
 def _add_training(parser: argparse.ArgumentParser) -> None:
@@ -164,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser("eval", help="evaluate a model, a run or an endpoint")
     score = commands.add_parser("score", help="grade a file of predictions, with no model")
     demo.set_defaults(recipe="demo")
-    train.add_argument("recipe", help="demo, grpo-bird, ppo-spider, grpo-repair, grpo-cleaning or ppdpp")
+    train.add_argument("recipe", help=", ".join(RECIPES))
     score.add_argument("predictions", help="in the benchmark's official format")
     score.add_argument(
         "--rule", action="append", choices=["spider", "bird", "strict", "witness"], help="may be repeated"
@@ -183,6 +194,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if empty := [name for name, value in vars(args).items() if value == ""]:
+            raise ConfigError(f"The value given for {empty[0]} is empty.")
         args.command(args)
     except (LabError, OSError) as error:
         print(f"sqlrl-lab: {error}", file=sys.stderr)

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['RECIPES', 'recipe']
 
-# %% ../../nbs/api/recipes/catalog.ipynb #7ad170d4
+# %% ../../nbs/api/recipes/catalog.ipynb #9d5a6271
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from ..core.errors import unknown
-from ..models.precision import gpu_memory
-from .recipe import Recipe
+
+if TYPE_CHECKING:  # the command's help lists the recipes, and must not wait for torch
+    from sqlrl_lab.recipes.recipe import Recipe
 
 # %% ../../nbs/api/recipes/catalog.ipynb #67a48e28
 # Each recipe's module in this folder, and the function there that gives its sizes.
@@ -24,13 +26,15 @@ RECIPES = {
 }
 
 
-def recipe(name: str, size: str | None = None) -> Recipe:
+def recipe(name: str, size: str | None = None) -> "Recipe":
     "A built-in recipe. By default its size is `small` without a GPU, `t4` on a small one and `full` on a large one."
     if name not in RECIPES:
         raise unknown("recipe", name, RECIPES)
     module, function = RECIPES[name]
     sizes = getattr(import_module(f"sqlrl_lab.recipes.{module}"), function)()
     if size is None:
+        from sqlrl_lab.models.precision import gpu_memory
+
         suits = "full" if gpu_memory() > 35e9 else "t4" if gpu_memory() > 14e9 else "small"
         size = suits if suits in sizes else "small"
     if size not in sizes:
