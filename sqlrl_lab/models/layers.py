@@ -41,15 +41,22 @@ def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 
 # %% ../../nbs/api/models/layers.ipynb #060d3f9c
 def _factors(layer: nn.Module) -> tuple[nn.Linear, Any, Any, float] | None:
-    "The base layer, A, B and s, if `layer` is plain LoRA in float32."
-    if type(layer) is not lora.Linear or layer.lora_variant or layer.disable_adapters or layer.merged:
+    "The base layer, A, B and s, if `layer` is plain LoRA on a linear layer, which may be in 4 bits."
+    if not isinstance(layer, lora.LoraLayer) or layer.lora_variant or layer.disable_adapters or layer.merged:
         return None
     base, name = layer.base_layer, layer.active_adapters[0]
-    if type(base) is not nn.Linear or base.weight.dtype != torch.float32 or layer.active_adapters != list(layer.lora_A):
+    if not isinstance(base, nn.Linear) or layer.active_adapters != list(layer.lora_A):
         return None
     if len(layer.lora_A) > 1 or layer.lora_bias[name]:
         return None
     return base, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+
+# %% ../../nbs/api/models/layers.ipynb #865431f6
+def _lora(base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    out = base(rows)
+    add = out.addmm_ if type(base) is nn.Linear else out.addmm  # bitsandbytes' output must not change in place
+    return add(rows @ a.T, b.to(out.dtype).T, alpha=scale).unflatten(0, x.shape[:-1])
 
 # %% ../../nbs/api/models/layers.ipynb #d789628a
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -64,7 +71,7 @@ _gelu = partial(F.gelu, approximate="tanh")  # one kernel, where T5 and GPT-2 sp
 
 
 def _packed_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Callable]]:
-    if factors := _factors(module):
+    if (factors := _factors(module)) and type(factors[0]) is nn.Linear:
         base, a, b, scale = factors
         yield module, "forward", _packed(base.weight.addmm(b, a, alpha=scale), base.bias)
     elif type(module) is NewGELUActivation:
@@ -75,16 +82,28 @@ def _packed_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Callable
         for child in module.children():
             yield from _packed_layers(child)
 
+# %% ../../nbs/api/models/layers.ipynb #1aa709ed
+def _norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
 
+
+def _lean_layers(model: Any) -> Iterator[tuple[nn.Module, str, Callable]]:
+    dtype = compute_dtype(model)
+    for layer in model.modules():
+        if factors := _factors(layer):
+            base, a, b, scale = factors
+            yield layer, "forward", partial(_lora, base, a.to(dtype), b.to(dtype), scale)
+        elif runs_trees(model) and type(layer) is type(model.base_model.norm):
+            yield layer, "forward", partial(_norm, layer.weight, layer.variance_epsilon)
+
+# %% ../../nbs/api/models/layers.ipynb #52339d8b
 def packed_for_decoding(model: Any) -> AbstractContextManager:
     "For use without gradients."
-    fits = model.device.type == "cpu" and compute_dtype(model) == torch.float32 and model.num_parameters() < 2e9
+    if compute_dtype(model) != torch.float32:
+        return replaced(_lean_layers(model))
+    fits = model.device.type == "cpu" and model.num_parameters() < 2e9
     return replaced(_packed_layers(model) if fits and _HAS_ONEDNN else [])
-
-# %% ../../nbs/api/models/layers.ipynb #865431f6
-def _lora(base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
-    return base(rows).addmm_(rows @ a.T * scale, b.T).unflatten(0, x.shape[:-1])
 
 # %% ../../nbs/api/models/layers.ipynb #df745547
 class _Gated(torch.autograd.Function):
@@ -109,7 +128,8 @@ class _Gated(torch.autograd.Function):
 
 def _mlp(mlp: Any, base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
-    return _Gated.apply(mlp.gate_proj(rows), mlp.up_proj(rows), base.weight, a, b, scale).unflatten(0, x.shape[:-1])
+    gate, up = mlp.gate_proj(rows), mlp.up_proj(rows)
+    return _Gated.apply(gate, up, base.weight, a.to(up.dtype), b.to(up.dtype), scale).unflatten(0, x.shape[:-1])
 
 # %% ../../nbs/api/models/layers.ipynb #c2d37b9d
 def _fused_layers(model: Any) -> Iterator[tuple[nn.Module, str, Callable]]:
@@ -119,12 +139,14 @@ def _fused_layers(model: Any) -> Iterator[tuple[nn.Module, str, Callable]]:
             yield layer, "forward", partial(_lora, *factors)
         elif type(layer) is NewGELUActivation:
             yield layer, "forward", _gelu
-        elif gated and name.endswith(".mlp") and (factors := _factors(layer.down_proj)) and factors[0].bias is None:
-            yield layer, "forward", partial(_mlp, layer, *factors)
+        elif gated and name.endswith(".mlp"):
+            factors = _factors(layer.down_proj)
+            if factors and type(factors[0]) is nn.Linear and factors[0].bias is None:
+                yield layer, "forward", partial(_mlp, layer, *factors)
 
 
 def fused_lora(model: Any) -> AbstractContextManager:
-    return replaced(_fused_layers(model) if compute_dtype(model) == torch.float32 else [])
+    return replaced(_fused_layers(model))
 
 # %% ../../nbs/api/models/layers.ipynb #6278f341
 def checkpointed(model: nn.Module) -> AbstractContextManager:

@@ -57,6 +57,7 @@ class Recipe(Config):
     rl: OnPolicy
     rl_epochs: PositiveFloat | None = None  # likewise for `rl.max_steps`
     test_limit: PositiveInt | None = None  # evaluate on a fixed sample of the test split
+    votes: PositiveInt = 1  # with more, the final policy is also evaluated by a vote over that many samples
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         'A copy with `changes`, such as {"rl.learning_rate": 1e-5}. "seed" sets the seed of both stages.'
@@ -129,7 +130,7 @@ def _changed(recipe: Any, changes: Mapping[str, Any]) -> Any:
             [f"{stage}.seed" for stage in ("sft", "rl") if getattr(recipe, stage)] if name == "seed" else [name]
         ):
             recipe = _with(recipe, target, value)
-        if name not in ("seed", "rl.max_steps", "test_limit", "sft.report_to", "rl.report_to"):
+        if name not in ("seed", "rl.max_steps", "test_limit", "votes", "sft.report_to", "rl.report_to"):
             recipe = recipe.replace(variant=digest(recipe.variant, name, value)[:6])
     return recipe
 
@@ -148,6 +149,7 @@ class Result:
     policy: Trainable
     runs: dict[str, Run]
     reports: dict[str, Report]  # "base", and then each stage
+    vote: Report | None = None  # of the final policy's samples
 
     @property
     def comparison(self) -> Comparison:
@@ -162,6 +164,7 @@ class Result:
             f"{report.about['title']}: {report.estimate().count:,} problems, rule {report.rules[0]}, 95% intervals"
         ]
         lines += [f"  {stage:<5} {found.estimate()}" for stage, found in self.reports.items()]
+        lines += [f"  {after}, vote of {self.vote.samples}: {self.vote.voted()}"] if self.vote else []
         lines += [f"{after} against {before}: {change} points; {gain['fixed']:.0f} fixed, {gain['broke']:.0f} broke"]
         return "\n".join([*lines, f"Run:   {_shown(last.path)}", f"Curve: {_shown(last.path / 'curve.png')}"])
 
@@ -188,11 +191,11 @@ def _default_folder(recipe: Recipe, task: Task) -> Path:
     "The recipe's name, followed by whatever is not the usual."
     size, seed = recipe.size * (recipe.size != "small"), f"seed-{recipe.rl.seed}" * bool(recipe.rl.seed)
     parts = [recipe.name, size, recipe.data_name(task), seed, recipe.variant]
-    return settings().runs_dir / "-".join(filter(None, parts))
+    return settings().runs_dir / "-".join(filter(None, dict.fromkeys(parts)))
 
 # %% ../../nbs/api/recipes/recipe.ipynb #a790b427
-def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: bool) -> Report:
-    how: dict[str, Any] = {"limit": recipe.test_limit, "max_completion_length": recipe.rl.max_completion_length}
+def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: bool, **how: Any) -> Report:
+    how = {"limit": recipe.test_limit, "max_completion_length": recipe.rl.max_completion_length, **how}
     problems = fit_task(task, policy).fingerprint(subset(task.test, recipe.test_limit))
     code = behaviour(task, without=("train", "valid", "test", "rewards")), task.max_completion_length
     who = (policy.fingerprint(), policy.describe(), policy.trained_with) if isinstance(policy, Trainable) else [policy]
@@ -218,4 +221,5 @@ def _run(recipe: Recipe, task: Task, out: Path, progress: bool) -> Result:
         engine: Any = (recipe.engine, recipe.trl_args) if algorithm.on_policy else ("lab", None)
         runs[name] = train(policy, part, algorithm, out / name.lower(), recipe.paid_by(task), progress, *engine)
         reports[name] = kept_report(recipe, policy, tested, out, progress)
-    return Result(policy, runs, reports)
+    vote = kept_report(recipe, policy, tested, out, progress, samples=recipe.votes) if recipe.votes > 1 else None
+    return Result(policy, runs, reports, vote)

@@ -43,8 +43,7 @@ class SQLRecipe(Recipe):
     def prepared(self, task: Text2SQL) -> Text2SQL:
         only_dev = task.benchmark and not task.train and self.size in ("smoke", "small")
         task = task.resplit() if only_dev else copy.copy(task)
-        if task.prompt.replace(notes="") == Prompt() != self.prompt:
-            task.prompt = self.prompt
+        task = task if self.prompt == Prompt() else task.preferring(self.prompt)
         return task.filtered(self.databases, self.question_words) if self.databases or self.question_words else task
 
     def stages(self, task: Text2SQL) -> list[tuple[Task, Algorithm]]:
@@ -79,6 +78,7 @@ def demo() -> dict[str, Recipe]:
 # %% ../../nbs/api/recipes/text2sql.ipynb #e96fce79
 _PUBLISHED_GRPO = GRPO(
     prompts_per_step=6,
+    prompts_together=1,
     num_generations=5,
     loss_type="grpo",
     beta=0.04,
@@ -117,6 +117,7 @@ def grpo_bird() -> dict[str, Recipe]:
 _PUBLISHED_PPO = PPO(
     max_steps=1920,
     prompts_per_step=8,
+    prompts_together=1,
     num_generations=1,
     num_mini_batches=2,
     learning_rate=5e-6,
@@ -134,6 +135,7 @@ _PUBLISHED_PPO = PPO(
 # %% ../../nbs/api/recipes/text2sql.ipynb #61adc22d
 _BRISK_PPO = PPO(
     max_steps=70,
+    prompts_together=1,
     num_generations=6,
     group_baseline=True,
     lam=1,
@@ -155,12 +157,12 @@ def ppo_spider() -> dict[str, Recipe]:
         prompt=Prompt(max_schema_chars=1500, max_tokens=512),
         rewards="bounded",
         question_words=(5, 40),
-        sft=SFT(learning_rate=2e-4, save_steps=200, eval_steps=1000),
+        sft=SFT(prompts_together=1, learning_rate=2e-4, save_steps=200, eval_steps=1000),
         sft_epochs=10,
         rl=_PUBLISHED_PPO,
     )
     t4 = full.changed({"sft_epochs": 4, "rl.max_steps": 600, "rl.save_steps": 20})
-    sft = SFT(max_steps=120, learning_rate=6e-3, eval_steps=None, **BRISK)
+    sft = SFT(max_steps=120, prompts_together=1, learning_rate=6e-3, eval_steps=None, **BRISK)
     small = full.replace(model="google/flan-t5-small", lora=LoRA(), sft=sft, sft_examples=150, sft_epochs=None)
     small = small.replace(rewards="shaped", rl=_BRISK_PPO, rl_gold_length=100, test_limit=300)
     small = small.replace(demo_prompt=Prompt(schema="none", template="{question}"))

@@ -50,7 +50,7 @@ def _parts(setup: Setup) -> dict[str, float]:
     cost, algorithm, base = token_cost(setup.config, setup.itemsize), setup.algorithm, setup.linear + setup.other
     frozen = setup.other * setup.itemsize + setup.linear * (0.52 if setup.four_bit else setup.itemsize)
     reference = 4 * bool(getattr(algorithm, "beta", 0) or getattr(algorithm, "kl_coef", 0))
-    each = 8 + {"adamw": 8, "muon": 0}.get(algorithm.optim, 2) + reference
+    each = 8 + {"adamw": 8, "muon": 4 * bool(algorithm.muon_momentum)}.get(algorithm.optim, 2) + reference
     checkpointed = cost.layers * cost.hidden + 2 * cost.activations + 2 * cost.key_values
     found = {
         "frozen weights" if setup.adapter else "16-bit copies": frozen,

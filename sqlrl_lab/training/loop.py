@@ -29,6 +29,7 @@ from ..runs.shards import rollout_row
 from ..runs.writer import Writer
 from .algorithm import Algorithm, Metrics, learning_rate
 from .evaluation import assess, sampling_for
+from .heap import kept_heap
 from .learner import Learner
 from .metrics import episode_metrics
 from .processes import played_together
@@ -209,6 +210,6 @@ def run_steps(job: Job) -> None:
         record(job, learner.save, 0, [], {})
     else:
         learner.restore(find_checkpoint(job.folder, "last").path)
-    with progress_bar(job) as advance:
+    with progress_bar(job) as advance, kept_heap(job.policy.device.type == "cpu"):
         for step in range(job.saved + 1, job.algorithm.max_steps + 1):
             advance(_guarded_step(job, learner, step))
