@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['LoRA', 'explained', 'find_file', 'no_progress_bars', 'require_bitsandbytes', 'load_model', 'skeleton']
 
-# %% ../../nbs/api/models/loading.ipynb #1fc4aa17
+# %% ../../nbs/api/models/loading.ipynb #3d7f2a7d
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -13,15 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from pydantic import PositiveInt
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import cached_file
-from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
+from transformers.utils.logging import set_tqdm_hook
 
 from ..core.config import Config
-from ..core.errors import ConfigError, DataError
+from ..core.errors import ConfigError, DataError, LabError
 from .attention import enable_tree
 from .precision import pick_dtype
 
@@ -46,22 +49,40 @@ def _add_adapter(model: Any, lora: LoRA) -> PeftModel:
         except ValueError as error:
             raise ConfigError(f"LoRA cannot be added to this model: {error}") from error
 
+# %% ../../nbs/api/models/loading.ipynb #78ecfdad
+def _obstacle(name: str) -> str:
+    "Why the Hub will not give us `name`, if it will not."
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except GatedRepoError:
+        return "it is gated. Accept its terms on huggingface.co, then sign in with `hf auth login`"
+    except (RepositoryNotFoundError, HFValidationError):
+        return "there is no such folder, and no such public model on the Hub"
+    except HfHubHTTPError:  # the Hub is there: an adapter, for one, has no such file
+        return ""
+    except Exception as error:  # noqa: BLE001 - the types of network errors change with the Hub's HTTP client
+        return f"there is no such folder or downloaded model, and {constants.ENDPOINT} cannot be reached ({error})"
+    return ""
+
 # %% ../../nbs/api/models/loading.ipynb #d02a7c09
 @contextmanager
 def explained(name: str) -> Iterator[None]:
+    "A block that loads the model `name`."
+    obstacle, offline = "" if Path(name).is_dir() else _obstacle(name), constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = offline or bool(obstacle)
     try:
         yield
-    except (OSError, ValueError) as error:
-        if isinstance(error, ConfigError):
-            raise
-        if isinstance(error.__cause__, GatedRepoError):
-            cause = "it is gated. Accept its terms on huggingface.co, then sign in with `hf auth login`"
-        elif isinstance(error.__cause__, RepositoryNotFoundError) or name.startswith(".") or name.count("/") > 1:
-            cause = "there is no such folder, and no such public model on the Hub"
-        else:
-            cause = str(error).splitlines()[0].rstrip(".")
-        cause = str(error).splitlines()[0].rstrip(".") if Path(name).is_dir() else cause
+    except LabError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = obstacle or str(error).partition("\n")[0].rstrip(".")
+        if isinstance(error, SafetensorError):
+            cause = f"its weights are damaged. Were they only partly copied? ({error})"
+        elif runs := [str(path.parent) for path in sorted(Path(name).glob("*/run.json"))]:
+            cause = f"it is a folder of runs. Give one of them: {', '.join(runs)}"
         raise DataError(f"Cannot load the model {name!r}: {cause}.") from error
+    finally:
+        constants.HF_HUB_OFFLINE = offline
 
 
 def find_file(name: str, file: str) -> str | None:
@@ -69,17 +90,20 @@ def find_file(name: str, file: str) -> str | None:
     with explained(name):
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
-
+# %% ../../nbs/api/models/loading.ipynb #9c0c350e
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    "Keeps transformers from drawing a bar for each checkpoint."
-    shown = is_progress_bar_enabled()
-    disable_progress_bar()
+    def matters(record: logging.LogRecord) -> bool:
+        return "so we will NOT tie them" not in record.getMessage()
+
+    log = logging.getLogger("transformers.modeling_utils")
+    log.addFilter(matters)
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
     try:
         yield
     finally:
-        if shown:
-            enable_progress_bar()
+        set_tqdm_hook(before)
+        log.removeFilter(matters)
 
 # %% ../../nbs/api/models/loading.ipynb #31e8d946
 def require_bitsandbytes(setting: str) -> None:
@@ -100,6 +124,18 @@ def _in_4bit(family: Any, name: str, device: torch.device, dtype: torch.dtype) -
 def _family(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
+# %% ../../nbs/api/models/loading.ipynb #4b9f4d0e
+def _base_model(name: str, lora: LoRA | None, device: torch.device, dtype: torch.dtype | None, packed: bool) -> Any:
+    config = AutoConfig.from_pretrained(name)
+    family, dtype = _family(config), dtype or pick_dtype(device, config.model_type)
+    if packed:
+        model = _in_4bit(family, name, device, dtype)
+    else:
+        model = family.from_pretrained(name, dtype=dtype if lora else torch.float32)
+    enable_tree(model)
+    model.compute_dtype = dtype
+    return model
+
 # %% ../../nbs/api/models/loading.ipynb #563c0696
 def load_model(
     name: str, lora: LoRA | None, device: torch.device, dtype: torch.dtype | None, load_in_4bit: bool = False
@@ -109,20 +145,16 @@ def load_model(
         require_bitsandbytes("load_in_4bit")
         if not lora:
             raise ConfigError("load_in_4bit needs LoRA: weights in 4 bits cannot be trained themselves.")
-    is_adapter = find_file(name, "adapter_config.json") is not None
-    base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
-    with explained(base):
-        config = AutoConfig.from_pretrained(base)
-        family, dtype = _family(config), dtype or pick_dtype(device, config.model_type)
-        tokenizer = AutoTokenizer.from_pretrained(name if find_file(name, "tokenizer_config.json") else base)
-        if load_in_4bit:
-            model = _in_4bit(family, base, device, dtype)
-        else:
-            model = family.from_pretrained(base, dtype=dtype if lora else torch.float32)
-    enable_tree(model)
-    model.compute_dtype = dtype
-    if is_adapter:
-        model = PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+    adapter = find_file(name, "adapter_config.json")
+    base = str(PeftConfig.from_json_file(adapter)["base_model_name_or_path"]) if adapter else name
+    words = name if adapter and find_file(name, "tokenizer_config.json") else base
+    with explained(base), no_progress_bars():
+        model = _base_model(base, lora, device, dtype, load_in_4bit)
+    with explained(words):
+        tokenizer = AutoTokenizer.from_pretrained(words)
+    if adapter:
+        with explained(name):
+            model = PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
         model = model if lora else model.merge_and_unload().requires_grad_()
     elif lora:
         model = _add_adapter(model, lora)
