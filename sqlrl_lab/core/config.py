@@ -18,16 +18,20 @@ from .errors import ConfigError, unknown
 # %% ../../nbs/api/core/config.ipynb #cdff1767
 def _explain(cls: type, error: pydantic.ValidationError) -> ConfigError:
     first = error.errors()[0]
-    name = first["loc"][0] if first["loc"] else None
-    if first["type"] == "unexpected_keyword_argument":
-        return unknown(f"{cls.__name__} setting", name, (f.name for f in dataclasses.fields(cls)))
-    reason = first["msg"].removeprefix("Value error, ")
-    if first["type"] == "unexpected_positional_argument":
-        return ConfigError(f"{cls.__name__} takes its settings by name.")
-    where = "" if name is None else f" {name}={first['input']!r}"
-    return ConfigError(f"{cls.__name__}{where}: {reason}")
+    kind, place, dotted = first["type"], first["loc"], ".".join(map(str, first["loc"]))
+    if kind == "unexpected_keyword_argument" and len(place) == 1:
+        return unknown(f"{cls.__name__} setting", dotted, (f.name for f in dataclasses.fields(cls)))
+    said = {
+        "unexpected_keyword_argument": f"has no setting {dotted!r}",
+        "unexpected_positional_argument": "takes its settings by name",
+        "missing": f"needs {dotted}",
+    }
+    if kind in said:
+        return ConfigError(f"{cls.__name__} {said[kind]}.")
+    where = f" {place[0]}={first['input']!r}" if place else ""
+    return ConfigError(f"{cls.__name__}{where}: {first['msg'].removeprefix('Value error, ')}")
 
-
+# %% ../../nbs/api/core/config.ipynb #5b98a079
 def _explained(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, **values: Any) -> None:
         try:

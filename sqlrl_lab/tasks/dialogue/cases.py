@@ -48,13 +48,14 @@ def opening(scenario: Scenario, case: Case) -> list[Turn]:
 
 # %% ../../../nbs/api/tasks/dialogue/cases.ipynb #8d462a4c
 def _turn(scenario: Scenario, row: Any) -> Turn:
-    if not isinstance(row, dict) or row.get("speaker") not in ("sys", "usr") or not isinstance(row.get("text"), str):
+    speaker = named(str(row.get("speaker")), ("sys", "usr")) if isinstance(row, dict) else None
+    if not speaker or not isinstance(row.get("text"), str):
         raise ValueError('each turn of "dialog" needs a "text", and a "speaker" that is "sys" or "usr"')
     given = str(row.get("strategy") or "").strip()
     act = named(given, scenario.acts)
-    if given and not act and row["speaker"] == "sys":
+    if given and not act and speaker == "sys":
         raise ValueError(f"{given!r} is not an act of {scenario.name}. Its acts are: {', '.join(scenario.acts)}")
-    return Turn(row["speaker"], row["text"], act or "")
+    return Turn(speaker, row["text"], act or "")
 
 
 def _check_prices(names: Sequence[str], facts: Mapping[str, Any]) -> None:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PARTS', 'SOURCES', 'Part', 'how_to_get', 'how_to_train', 'read_descriptions', 'read_part', 'read_benchmark']
 
-# %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #02f7f487
-import csv
+# %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #acfd8b2d
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from pathlib import Path
 from ...core.errors import DataError
 from .problems import Problem, Splits, carve
 from .schema_text import Catalog
+from ..text_files import loose_records
 
 # %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #1e58703b
 @dataclass(frozen=True)
@@ -57,29 +58,42 @@ def _find(root: Path, name: str) -> Path | None:
             return found[0]
     return None
 
-
+# %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #62699716
 def _problems(path: Path, part: str, gold: str) -> list[Problem]:
+    expected, keys = (
+        f"{path} must be a JSON list of objects with db_id, question and {gold}",
+        ("question", gold, "db_id"),
+    )
     try:
         rows = json.loads(path.read_bytes())
-        return [
-            Problem(f"{part}-{n}", r["question"], r[gold], r["db_id"], r.get("evidence") or "", r.get("difficulty", ""))
-            for n, r in enumerate(rows)
-        ]
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{path} must be a JSON list of objects with db_id, question and {gold}: {error!r}") from None
+    except ValueError as error:
+        raise DataError(f"{expected}: {error}.") from None
+    if not (rows and isinstance(rows, list)):
+        raise DataError(f"{expected}, and holds {rows!r:.80}.")
+    for n, row in enumerate(rows, 1):
+        if lacking := [key for key in keys if not (isinstance(row, dict) and isinstance(row.get(key), str))]:
+            raise DataError(f"{expected}, and entry {n} has no {lacking[0]}.")
+    return [
+        Problem(
+            f"{part}-{n}", r["question"], r[gold], r["db_id"].strip(), r.get("evidence") or "", r.get("difficulty", "")
+        )
+        for n, r in enumerate(rows)
+    ]
 
 # %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #7b90f996
 def read_descriptions(folder: Path) -> dict[tuple[str, str], str]:
     "What the `<table>.csv` files in `folder` say of each column, beyond its name."
     descriptions = {}
     for path in sorted(folder.glob("[!.]*.csv")):
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            for row in csv.DictReader(file, restval=""):
-                column = row.get("original_column_name", "").strip().lower()
-                meaning = row.get("column_description", "").strip() or row.get("column_name", "").strip()
-                said = [meaning, row.get("value_description", "").strip()]
-                told = [text for text in said if text.lower() not in ("", column, column.replace("_", " "))]
-                descriptions[path.stem.lower(), column] = "; ".join(told)
+        if not (rows := loose_records(path, "original_column_name")):
+            logging.getLogger(__name__).warning(
+                "%s is not used: it has no UTF-8 rows under original_column_name.", path
+            )
+        for row in rows:
+            column = row["original_column_name"].lower()
+            said = [row.get("column_description") or row.get("column_name", ""), row.get("value_description", "")]
+            told = [text for text in said if text.lower() not in ("", column, column.replace("_", " "))]
+            descriptions[path.stem.lower(), column] = "; ".join(told)
     return descriptions
 
 # %% ../../../nbs/api/tasks/text2sql/benchmarks.ipynb #ceca2dba

@@ -74,7 +74,7 @@ def _from_json(path: Path, content: str, by_key: Mapping[str, Problem]) -> dict[
 # %% ../../../nbs/api/tasks/text2sql/predictions.ipynb #956e84ba
 def read_predictions(path: Path, problems: Sequence[Problem], benchmark: str) -> dict[str, str]:
     "The queries in a file of lines or a JSON object, by problem id."
-    content = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    content = read_text(path)
     if not content.lstrip().startswith("{"):
         return _from_lines(path, content, problems)
     return _from_json(path, content, {str(n) if benchmark else p.id: p for n, p in enumerate(problems)})

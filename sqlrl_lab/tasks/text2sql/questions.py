@@ -16,8 +16,9 @@ from typing import Any
 
 from ...core.errors import DataError, unknown
 from .answers import translated
+from .cells import NO_VALUE, SPELLINGS
 from .problems import SPLITS, Problem, Splits, carve
-from ..text_files import parquet_file, read_csv, read_text
+from ..text_files import parquet_file, plain_name, read_csv, read_text
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #261b759c
 NAMES = {
@@ -31,15 +32,13 @@ NAMES = {
 }
 
 
-def _plain(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
 def _candidates(field: str, names: Iterable[str], columns: Mapping[str, str]) -> list[str]:
     if field in columns:
-        return [name for name in names if _plain(name) == _plain(columns[field])]
-    free = [name for name in names if _plain(name) not in map(_plain, columns.values())]
-    return [name for name in free if _plain(name) == field] or [name for name in free if _plain(name) in NAMES[field]]
+        return [name for name in names if plain_name(name) == plain_name(columns[field])]
+    free = [name for name in names if plain_name(name) not in map(plain_name, columns.values())]
+    return [name for name in free if plain_name(name) == field] or [
+        name for name in free if plain_name(name) in NAMES[field]
+    ]
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #279e1293
 def _columns(where: str, names: list[str], columns: Mapping[str, str]) -> dict[str, str]:
@@ -65,16 +64,24 @@ def _json_contents(path: Path) -> Any:
         values.append(value)
     return values[0] if len(values) == 1 else values
 
+# %% ../../../nbs/api/tasks/text2sql/questions.ipynb #188b3318
+def _typed(cells: list[str], delimiter: str) -> list[Any]:
+    number = SPELLINGS['decimal=","' if delimiter == ";" and "," in "".join(cells) else 'decimal="."']
+    numbers = {cell: number(cell) for cell in cells if cell not in NO_VALUE}
+    if numbers and None not in numbers.values():
+        return [numbers.get(cell) for cell in cells]
+    return [cell or None for cell in cells]
+
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #e95eb639
 def _csv_rows(path: Path, columns: Mapping[str, str]) -> Rows:
-    header, lines, _ = read_csv(path, lambda cells: all(_candidates(f, cells, columns) for f in ("question", "gold")))
+    header, lines, delimiter = read_csv(
+        path, lambda cells: all(_candidates(f, cells, columns) for f in ("question", "gold"))
+    )
     fields = _columns(str(path), header, columns).values()
     rows: Rows = [(f"{path}, line {line}", dict(zip(header, cells))) for line, cells in lines]
     for name in set(header) - set(fields):
-        cells = [row[name].strip() for _, row in rows]
-        numbers = all(re.fullmatch(r"|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+][0-9]+)?", cell) for cell in cells)
-        for (_, row), cell in zip(rows, cells):
-            row[name] = json.loads(cell) if numbers and cell else cell or None
+        for (_, row), value in zip(rows, _typed([row[name].strip() for _, row in rows], delimiter)):
+            row[name] = value
     return rows
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #8cc8d381
@@ -98,7 +105,7 @@ def _rows(source: Any, columns: Mapping[str, str], where: str, files: bool = Tru
         return _file_rows(Path(source).expanduser(), columns)
     if hasattr(source, "notna"):  # a DataFrame
         source = source.astype(object).where(source.notna(), None).to_dict("records")
-    if isinstance(source, Mapping) and any(_plain(name) in SPLIT_NAMES for name in source):
+    if isinstance(source, Mapping) and any(plain_name(name) in SPLIT_NAMES for name in source):
         parts = {name: _rows(part, columns, f"{where}, {name}", files) for name, part in source.items()}
         return [(at, {**row, columns.get("split", "split"): name}) for name, rows in parts.items() for at, row in rows]
     if isinstance(source, Mapping):  # one row, or a wrapper such as {"data": [...]}
@@ -112,6 +119,7 @@ def _rows(source: Any, columns: Mapping[str, str], where: str, files: bool = Tru
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #7650c18b
 TAKEN = {*NAMES, "sql", "db_path", "verdicts", "outcomes", "prompts", "completions", "completion_ids"}
+_QUOTED_OR_NO_BREAK = re.compile(r"""('[^']*'|"[^"]*"|`[^`]*`|\[[^]]*])|\xa0""")
 
 
 def _problem(at: str, row: Mapping[str, Any], found: Mapping[str, str], dialect: str) -> tuple[str, Problem]:
@@ -122,11 +130,11 @@ def _problem(at: str, row: Mapping[str, Any], found: Mapping[str, str], dialect:
         if field in ("question", "gold") and not (isinstance(value, str) and value.strip()):
             raise DataError(f"{at} has no {field}: {name!r} holds {value!r:.80}.")
         values[field] = "" if value is None else str(value).replace("\r\n", "\n").strip()
-    if (split := _plain(values.pop("split"))) not in (SPLIT_NAMES if "split" in found else [""]):
+    if (split := plain_name(values.pop("split"))) not in (SPLIT_NAMES if "split" in found else [""]):
         raise DataError(f"{at} is in the split {split!r}. It must be train, valid or test.")
     others = {str(name): value for name, value in row.items() if name not in found.values() and name != ""}
     extra = {name + "_column" * (name in TAKEN): value for name, value in others.items()}
-    values["gold"] = translated(values["gold"], dialect, "sqlite")
+    values["gold"] = translated(_QUOTED_OR_NO_BREAK.sub(lambda m: m[1] or " ", values["gold"]), dialect, "sqlite")
     return SPLIT_NAMES.get(split, ""), Problem(**values, extra=extra, tables=())
 
 # %% ../../../nbs/api/tasks/text2sql/questions.ipynb #88a60566
