@@ -1,7 +1,7 @@
 # `make docs` builds the site from the notebooks that the sidebar lists. Give a new notebook a line where it is best read.
 project:
   type: website
-  output-dir: ../_docs
+  output-dir: _docs
 
 execute:
   enabled: false
@@ -33,6 +33,7 @@ website:
           - guides/evaluation.ipynb
           - guides/runs.ipynb
           - guides/dashboard.ipynb
+          - guides/recipes.ipynb
           - guides/repair.ipynb
           - guides/cleaning.ipynb
           - guides/dialogue.ipynb

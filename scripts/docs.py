@@ -70,6 +70,7 @@ if __name__ == "__main__":
         shutil.rmtree(folder)
     stage(source, sidebar())
     subprocess.run([quarto, "render", source], check=True)
+    (source / site.name).rename(site)
     if broken := list(broken_links(site)):
         sys.exit("\n".join(["Broken links:", *broken]))
-    print(f"No link is broken. To read the site: python -m http.server --bind 127.0.0.1 --directory {site.name}")
+    print("No link is broken. To read the site: python -m http.server --bind 127.0.0.1 --directory _docs")
