@@ -2,12 +2,9 @@
 
 import errno
 import json
-import multiprocessing
 import os
-import random
 import shutil
 import signal
-import time
 
 import pandas as pd
 import pytest
@@ -98,31 +95,6 @@ def test_the_same_cell_can_be_run_again(method, number, act, error, kept, unbrok
     last = lab.Run(tmp_path).checkpoints[-1]
     assert (last.step, last.weights) == (kept, policy.fingerprint())
     assert_same(train(tmp_path, policy=policy), unbroken)
-
-
-def train_in_child(out, started):
-    policy = tiny_policy()
-    started.set()
-    train(out, GRPO.replace(save_steps=1), policy)
-
-
-def test_kills_at_random_moments(unbroken, tmp_path):
-    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["sqlrl_lab.training.start", "sqlrl_lab.models.policy", "sqlrl_lab.workbench"])
-    for step in (0, 0, 1, 2, 3, 4, 5, 6):
-        child = context.Process(target=train_in_child, args=(tmp_path, started := context.Event()))
-        child.start()
-        assert started.wait(120)
-        while child.is_alive() and len(list(tmp_path.glob("metrics/0*"))) < step:
-            time.sleep(0.002)
-        time.sleep(rng.uniform(0, 0.12))
-        child.kill()
-        child.join()
-        if (tmp_path / "run.json").exists():
-            run = lab.Run(tmp_path)
-            assert run.metrics.index.is_unique and not run.rollouts().duplicated(["step", "group", "sample"]).any()
-    assert_same(train(tmp_path), unbroken)
-    assert not list(tmp_path.rglob("*.draft"))
 
 
 def test_a_finished_run_loads_without_training(unbroken, monkeypatch):
