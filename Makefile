@@ -39,17 +39,9 @@ export: $(VENV)/.notebooks
 docs: $(VENV)/.notebooks
 	$(BIN)/python scripts/docs.py
 
-# Needs SQLRL_LAB_DATA and a quiet machine.
-bench: $(VENV)/.dev $(VENV)/ppo-peer/.installed
-	$(BIN)/python tests/bench/grpo_step.py
-	$(BIN)/python tests/bench/tool_step.py
-	$(BIN)/python tests/bench/ppo_step.py $(VENV)/ppo-peer/bin/python
-	$(BIN)/python tests/bench/verifier.py
-	$(BIN)/python tests/bench/text2sql_task.py
-	$(BIN)/python tests/bench/repair.py
-	$(BIN)/python tests/bench/cleaning.py
-	$(BIN)/python tests/bench/dialogue.py
-	$(BIN)/python tests/bench/dashboard.py
+# Rewrites the figures of nbs/guides/benchmarks.ipynb: all, or those of SCRIPTS. Needs SQLRL_LAB_DATA and a quiet machine.
+bench: $(VENV)/.dev $(if $(filter ppo_step,$(or $(SCRIPTS),ppo_step)),$(VENV)/ppo-peer/.installed)
+	PPO_PEER=$(VENV)/ppo-peer/bin/python $(BIN)/python tests/bench/run.py $(SCRIPTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
