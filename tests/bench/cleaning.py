@@ -1,11 +1,11 @@
 """The time of one cleaning step in process, and steps per second through `sqlrl-lab serve`."""
 
 import subprocess
-import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 from statistics import mean
+
+from harness import COMMAND, head, row
 
 import sqlrl_lab as lab
 
@@ -20,22 +20,18 @@ def script(task, problem):
 
 def in_process(task):
     "Each step reads a reply, makes its call and answers. The last also grades the table."
-    print("| table | " + " | ".join(f"{name}, ms" for name in ("inspect", "fix", "delete", "submit", "all")) + " |")
-    print("| --- " * 6 + "|")
-    times = defaultdict(lambda: defaultdict(list))
+    times = defaultdict(list)
     for problem in task.test:
         env = task.env(problem)
         env.reset()
         for reply in script(task, problem):
             start = time.thread_time()
             feedback = env.step(reply)
-            spent = time.thread_time() - start
-            times[problem.table][reply.partition("(")[0]].append(spent)
-            times[problem.table]["all"].append(spent)
+            times[reply.partition("(")[0]].append(time.thread_time() - start)
         assert feedback.outcome.solved
-    for table, found in times.items():
-        cells = [f"{1e3 * mean(found[name]):.3f}" for name in ("inspect", "fix", "delete", "submit", "all")]
-        print(f"| {table} | {' | '.join(cells)} |")
+    head("a step in process", "the slowest tool's")
+    every = [spent for found in times.values() for spent in found]
+    row(f"{1e3 * mean(every):.2f} ms", f"{1e3 * max(map(mean, times.values())):.2f} ms")
 
 
 def rate(local, remote, count, together):
@@ -54,14 +50,14 @@ def rate(local, remote, count, together):
 
 
 def served(task):
-    command = [Path(sys.executable).with_name("sqlrl-lab"), "serve", "sqlrl_lab:DataCleaning", "--port", "0"]
+    command = [COMMAND, "serve", "sqlrl_lab:DataCleaning", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             remote = lab.RemoteTask(server.stdout.readline().split()[-1])
             rate(task, remote, 4, 4)
-            print("\n| episodes at once | steps per second through the server |\n| --- | --- |")
+            head("episodes at once", "steps a second through the server")
             for together in (1, EPISODES):
-                print(f"| {together} | {rate(task, remote, EPISODES, together):,.0f} |")
+                row(together, f"{rate(task, remote, EPISODES, together):,.0f}")
         finally:
             server.terminate()
 

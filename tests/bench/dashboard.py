@@ -6,69 +6,29 @@ The long run has 3,125 steps of 64 demo rollouts, and a shard for each step, as 
 from a click's arrival in Python to its page being ready, while the thread that indexes the run is at work.
 """
 
-import json
-import random
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 import psutil
+from harness import duration, head, row, scratch
+from inputs import PROBLEMS, SAMPLES, made_up_run
 
 import sqlrl_lab as lab
 
-STEPS, PROBLEMS, SAMPLES = 3125, 8, 8
+STEPS = 3125
 
 
-def write_long_run(folder):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from sqlrl_lab.core.episodes import Action
-    from sqlrl_lab.core.task import score_episodes
-    from sqlrl_lab.runs.shards import SCHEMA, rollout_row
-    from sqlrl_lab.runs.writer import Writer
-    from sqlrl_lab.training.rollout import play
-
-    task, rng, tables = lab.Text2SQL.demo(), random.Random(0), []
-
-    def act(episodes, conversations):
-        golds = [e.problem.gold for e in episodes]
-        texts = [rng.choice([g, g.replace("=", "<>"), g + " LIMIT 1", g.replace("FROM", "FORM")]) for g in golds]
-        read = [list(str(conversation).encode()) for conversation in conversations]
-        return [Action(t, ids, list(t.encode()), [-rng.random() for _ in t]) for t, ids in zip(texts, read)]
-
-    for start in range(0, 16 * PROBLEMS, PROBLEMS):
-        episodes = play(task, task.train[start : start + PROBLEMS], SAMPLES, act)
-        score_episodes(task, episodes, task.rewards)
-        tables.append(
-            pa.Table.from_pylist([rollout_row(e, 0, "train", task.facets(e.problem)) for e in episodes], SCHEMA)
-        )
-    Writer(folder, {"algorithm": {"name": "GRPO", "max_steps": STEPS}})
-    names = "reward solved kl entropy frac_reward_zero_std completions/mean_length completions/clipped_ratio loss"
-    names += " rewards/execution/mean rewards/ngrams/mean time/sample time/score time/update grad_norm clip_ratio"
-    for kind in ("metrics", "rollouts"):
-        (folder / kind).mkdir()
-    for step in range(1, STEPS + 1):
-        name, rows = f"{step:07d}-{step:07d}", tables[step % len(tables)]
-        rows = rows.set_column(0, "step", pa.array([step] * len(rows), pa.int32()))
-        pq.write_table(rows, folder / "rollouts" / f"{name}.parquet", compression="zstd", use_dictionary=False)
-        metrics = {"step": step, **{metric: rng.random() / 4 for metric in names.split()}}
-        (folder / "metrics" / f"{name}.json").write_text(json.dumps([metrics]))
-
-
-def timed(name, call, unit=1000):
-    "Print the wall-clock time of `call` and the CPU time of its thread."
-    wall, cpu = time.perf_counter(), time.thread_time()
+def timed(name, call):
+    start = time.perf_counter()
     found = call()
-    print(f"| {name} | {unit * (time.perf_counter() - wall):,.0f} | {unit * (time.thread_time() - cpu):,.0f} |")
+    row(name, duration(time.perf_counter() - start))
     return found
 
 
 def clicks(folder):
-    print(f"| {STEPS * PROBLEMS * SAMPLES:,} rollouts | ms | of which this thread's CPU |\n| --- | --- | --- |")
+    head(f"{STEPS * PROBLEMS * SAMPLES:,} rollouts", "time")
     timed("import, once in a session", lambda: (lab.dashboard, __import__("sqlrl_lab.views.dashboard")))
     dashboard = timed("open", lambda: lab.dashboard(folder))
 
@@ -89,7 +49,7 @@ def clicks(folder):
     wait("(the rest of the search, in the background)")
     click("diagnosis", tab="diagnosis")
     click("curves, smoothed anew", tab="curves", smoothing=0.8)
-    print(f"\nThe process holds {psutil.Process().memory_info().rss / 1e6:,.0f} MB.\n")
+    print(f"\nThe process holds {psutil.Process().memory_info().rss / 1e6:,.0f} MB.")
 
 
 def overhead(model, folder):
@@ -112,20 +72,20 @@ def overhead(model, folder):
     loop.rollout_row, Writer.flush = counted(loop.rollout_row), counted(Writer.flush)
     others, dashboard = set(threading.enumerate()), lab.dashboard(folder)
     [follower] = set(threading.enumerate()) - others
-    start, steps = time.perf_counter(), 12 if model == "tiny" else 6
-    lab.train(policy, task, lab.GRPO(max_steps=steps, max_completion_length=48), folder, progress=False)
+    start, steps = time.perf_counter(), 12 if model == "tiny" else 4
+    grpo = lab.GRPO(max_steps=steps, prompts_per_step=4, max_completion_length=48)
+    lab.train(policy, task, grpo, folder, progress=False)
     total = time.perf_counter() - start
     [watching] = [t.user_time + t.system_time for t in psutil.Process().threads() if t.id == follower.native_id]
     assert 'data-chart="Reward"' in dashboard.regions[-1]
-    print("| model | s a step | recording | live display |\n| --- | --- | --- | --- |")
-    print(f"| {model or 'default'} | {total / steps:.1f} | {sum(spent) / total:.1%} | {watching / total:.1%} |")
+    head("GRPO steps", "share of the time in recording", "in the live display")
+    row(steps, f"{sum(spent) / total:.2%}", f"{watching / total:.2%}")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--clicks"]:
         clicks(sys.argv[2])
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_long_run(Path(scratch) / "long")
-            subprocess.run([sys.executable, __file__, "--clicks", Path(scratch) / "long"], check=True)
-            overhead(sys.argv[1] if sys.argv[1:] else None, Path(scratch) / "live")
+        with scratch() as folder:
+            subprocess.run([sys.executable, __file__, "--clicks", made_up_run(STEPS)], check=True)
+            overhead(sys.argv[1] if sys.argv[1:] else None, folder / "live")

@@ -4,12 +4,10 @@ Both use one model in all three roles, the same prompts, 32 tokens for each spea
 """
 
 import argparse
-import os
 import time
-from pathlib import Path
 
 import torch
-from harness import hardware
+from harness import BASE, data, head, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sqlrl_lab as lab
@@ -21,14 +19,12 @@ from sqlrl_lab.tasks.dialogue.speakers import speaker_prompt, utterance
 from sqlrl_lab.tasks.dialogue.talk import Talk
 from sqlrl_lab.training.rollout import rollout
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def published(task, count):
-    "Play `count` dialogues to the turn limit. Returns the clocks as the first began."
+    "Play `count` dialogues to the turn limit. Returns the time at which the first began."
     model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(BASE),
     )
 
     def generate(conversation, **settings):
@@ -37,7 +33,7 @@ def published(task, count):
 
     torch.manual_seed(0)
     generate([{"role": "user", "content": "Hello."}], max_new_tokens=2)
-    start = clocks()
+    start = time.perf_counter()
     for case in task.train[:count]:
         talk = Talk(task.scenario, case, opening(task.scenario, case))
         for act in task.acts[: task.scenario.max_turns]:
@@ -54,14 +50,10 @@ def published(task, count):
 def ours(task, count):
     actor = task.baselines()["random act"]
     task.world.cast["system"].act([[{"role": "user", "content": "Hello."}]], lab.Sampling(max_completion_length=2), [0])
-    start = clocks()
+    start = time.perf_counter()
     episodes = rollout(actor, task, task.train[:count], lab.Sampling())
     assert all(len(episode.steps) == task.scenario.max_turns for episode in episodes)
     return start
-
-
-def clocks():
-    return time.perf_counter(), time.process_time()
 
 
 def main():
@@ -69,17 +61,15 @@ def main():
     parser.add_argument("--turns", type=int, default=3, help="up to 8; longer dialogues favour the cache")
     parser.add_argument("--batch", type=int, default=16, help="dialogues that we play at once")
     parser.add_argument("--published", type=int, default=2, help="dialogues played the published way")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
     scenario = ESC.replace(max_turns=args.turns, threshold=0.9999)  # so that every dialogue takes all its turns
-    task, rates = lab.Dialogue.load(scenario, Path(os.environ["SQLRL_LAB_DATA"]) / "dialogue", MODEL), []
-    print(f"{MODEL} on esc, {args.turns} turns; {hardware()}\n")
-    print("| way | dialogues | seconds | dialogues a minute | ratio |\n| --- | --- | --- | --- | --- |")
-    for name, play, count in (("published", published, args.published), ("sqlrl_lab", ours, args.batch)):
+    task, rates = lab.Dialogue.load(scenario, data() / "dialogue", BASE), []
+    head("way", "dialogues", "time", "dialogues a minute", "faster")
+    for name, play, count in (("published", published, args.published), ("ours", ours, args.batch)):
         start = play(task, count)
-        seconds = clocks()[args.cpu_time] - start[args.cpu_time]
+        seconds = time.perf_counter() - start
         rates.append(60 * count / seconds)
-        print(f"| {name} | {count} | {seconds:.1f} | {rates[-1]:.1f} | {rates[-1] / rates[0]:.1f}x |", flush=True)
+        row(name, count, f"{seconds:.1f} s", f"{rates[-1]:.1f}", f"{rates[-1] / rates[0]:.1f}x")
 
 
 if __name__ == "__main__":

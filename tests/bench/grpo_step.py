@@ -7,13 +7,12 @@ sampling settings, in float32 on the CPU, and random rewards, so that every grou
 """
 
 import argparse
-import random
 import tempfile
 import time
-from concurrent.futures.process import BrokenProcessPool
 
 import torch
-from harness import hardware, in_own_process, matmul_rate, spider
+from harness import BASE, head, in_own_process, matmul_rate, row, spider
+from inputs import chance
 from transformers import AutoTokenizer
 
 import sqlrl_lab as lab
@@ -21,7 +20,7 @@ from sqlrl_lab.core.files import atomic
 from sqlrl_lab.models.tree import build_tree
 from sqlrl_lab.sql.schema import read_schema
 
-BASE, SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
+SAMPLES = 8
 LONG = lab.Prompt(schema="ddl", examples=8, max_tokens=1500)
 WORKLOADS = {  # the model, a database for each prompt, and the longest reply
     "sft": ("sft", ["car_1"] * 4, 48),
@@ -68,10 +67,6 @@ def workload_task(workload, count_tokens):
     return task
 
 
-def chance(prompts, **_):
-    return [random.random() for _ in prompts]
-
-
 def ours(workload, model, steps=3):
     "A step is timed from one call of the reward to the next, so it includes recording every rollout."
     policy, length = lab.Policy.load(model, device="cpu"), WORKLOADS[workload][2]
@@ -87,7 +82,7 @@ def ours(workload, model, steps=3):
     seconds = (times[-1] - times[0]) / (steps - 1)
     print(run.metrics.filter(like="time/"))
 
-    head = policy.network.get_output_embeddings().weight.numel()
+    output = policy.network.get_output_embeddings().weight.numel()
     body = sum(p.numel() for name, p in policy.network.model.layers.named_parameters() if "lora" not in name)
     tokens = distinct = flops = 0
     for _, rollouts in run.rollouts(full=True).groupby("step"):
@@ -95,7 +90,7 @@ def ours(workload, model, steps=3):
         tree = build_tree([[*t["prompt_ids"], *t["ids"][:-1]] for t in turns])
         predicting = {node for t, path in zip(turns, tree.paths) for node in path[len(t["prompt_ids"]) - 1 :]}
         tokens, distinct = tokens + sum(map(len, tree.paths)), distinct + len(tree)
-        flops += 3 * 2 * (body * len(tree) + head * len(predicting))  # sampling, forward, and backward to the inputs
+        flops += 3 * 2 * (body * len(tree) + output * len(predicting))  # sampling, forward, and backward to the inputs
     prompts = sorted({len(t["prompt_ids"]) for t in turns})
     found = {"seconds": seconds, "tokens": tokens / steps, "distinct": distinct / steps, "flops": flops / steps}
     return {**found, "reply": run.metrics["completions/mean_length"].mean(), "prompts": prompts}
@@ -171,47 +166,48 @@ def evaluation(model, batch=None):
     return {"seconds": time.perf_counter() - start, "replies": replies}
 
 
-def compare_step(workload, batches, rate):
-    model = in_own_process(model_folder, WORKLOADS[workload][0])["folder"]
-    own = in_own_process(ours, workload, model)
-    print(
-        f"{workload}: {own['seconds']:.1f} s, {own['gb']:.2f} GB; "
-        f"prompts {own['prompts']}, replies {own['reply']:.0f}; "
-        f"{own['distinct']:.0f} of {own['tokens']:.0f} tokens distinct; floor {own['flops'] / rate:.1f} s",
-        flush=True,
+COMPARED = {  # what the table calls each, and the sequences in one of TRL's passes
+    "sft": ("one database, after SFT", 8),
+    "base": ("one database, base model", 8),
+    "four": ("four databases, base model", 8),
+    "long": ("long prompts and replies", 2),
+}
+
+
+def compare_step(workload, batch, rate):
+    model, (title, usual) = in_own_process(model_folder, WORKLOADS[workload][0])["folder"], COMPARED[workload]
+    own, batch = in_own_process(ours, workload, model), usual if batch is None else batch
+    peer, floor = batch and in_own_process(trl, workload, model, batch), own["flops"] / rate
+    row(
+        title,
+        f"{sum(own['prompts']) / len(own['prompts']):,.0f} + {own['reply']:.0f}",
+        f"{own['distinct'] / own['tokens']:.0%} of {own['tokens']:,.0f}",
+        f"{own['seconds']:.1f} s, {own['gb']:.1f} GB",
+        f"{peer['seconds']:.1f} s, {peer['gb']:.1f} GB" if peer else "",
+        f"{peer['seconds'] / own['seconds']:.1f}x" if peer else "",
+        f"{floor:.1f} s",
+        f"{own['seconds'] / floor:.1f}x",
     )
-    for batch in batches:
-        try:
-            peer = in_own_process(trl, workload, model, batch)
-        except BrokenProcessPool:
-            print(f"  TRL, {batch} a pass: killed, as when memory runs out", flush=True)
-            continue
-        print(
-            f"  TRL, {batch} a pass: {peer['seconds']:.1f} s, {peer['gb']:.2f} GB; "
-            f"{peer['seconds'] / own['seconds']:.1f}x the time, {peer['gb'] / own['gb']:.1f}x the memory",
-            flush=True,
-        )
 
 
-def compare_evaluation(batches):
+def compare_evaluation(batch):
     model = in_own_process(model_folder, "sft")["folder"]
-    own = in_own_process(evaluation, model)
-    print(f"evaluation: {own['seconds']:.1f} s", flush=True)
-    for batch in batches:
-        peer = in_own_process(evaluation, model, batch)
-        same = sum(a == b for a, b in zip(own["replies"], peer["replies"]))
-        ratio = peer["seconds"] / own["seconds"]
-        print(f"  generate, {batch} a batch: {peer['seconds']:.1f} s, {ratio:.1f}x; {same} replies equal", flush=True)
+    own, peer = in_own_process(evaluation, model), in_own_process(evaluation, model, batch)
+    same = sum(a == b for a, b in zip(own["replies"], peer["replies"]))
+    head("greedy evaluation", "`lab.evaluate`", "`generate`", "faster", "equal replies")
+    times = (f"{side['seconds']:.1f} s" for side in (own, peer))
+    row(f"{len(own['replies'])} questions", *times, f"{peer['seconds'] / own['seconds']:.1f}x", same)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "evaluation"])
-    parser.add_argument("--batch", type=int, nargs="*", help="the peer's batch sizes to try")
+    parser.add_argument("workloads", nargs="*", default=["sft", "four", "long", "evaluation"])
+    parser.add_argument("--batch", type=int, help="the peer's batch size; 0 times a step without TRL")
     args, rate = parser.parse_args(), matmul_rate()
-    print(f"{hardware()}; matmul {rate / 1e9:.0f} GFLOP/s", flush=True)
-    for name in args.workloads:
-        if name == "evaluation":
-            compare_evaluation([16, 32] if args.batch is None else args.batch)
-        else:
-            compare_step(name, [4, 8, 16] if args.batch is None else args.batch, rate)
+    if steps := [name for name in args.workloads if name != "evaluation"]:
+        floor = f"floor at {rate / 1e9:.0f} GFLOP/s"
+        head("workload", "prompt + reply", "distinct tokens", "ours", "TRL", "faster", floor, "ours over the floor")
+    for name in steps:
+        compare_step(name, args.batch, rate)
+    if "evaluation" in args.workloads:
+        compare_evaluation(args.batch or 16)

@@ -1,16 +1,17 @@
 """A whole PPO step against TRL 0.11.4's: the same Spider prompts, 32 new tokens each, and two updates.
 
-python tests/bench/ppo_step.py PEER_PYTHON
+PPO_PEER=path/to/the/peer/bin/python python tests/bench/ppo_step.py [MINI_BATCH ...]
 """
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 
-from harness import hardware, spider
+from harness import head, row, spider
 
 import sqlrl_lab as lab
 from sqlrl_lab.training.evaluation import fit_task
@@ -31,7 +32,9 @@ def ours():
     with TemporaryDirectory() as out:
         metrics = lab.train(policy, task, ppo, out, lab.rewards.bounded(), progress=False).metrics
     assert (metrics["updates"] == 2).all() and (metrics["completions/mean_length"] == TOKENS).all()
-    batches = [[task.train[i] for i in shuffled(("",) * len(task.train), 8, ppo.seed, step)] for step in range(1, STEPS + 1)]
+    batches = [
+        [task.train[i] for i in shuffled(("",) * len(task.train), 8, ppo.seed, step)] for step in range(1, STEPS + 1)
+    ]
     task = fit_task(task, policy)
 
     def described(problem):
@@ -42,13 +45,13 @@ def ours():
 
 
 if __name__ == "__main__":
-    times, batches = ours()
-    job = json.dumps({"model": MODEL, "tokens": TOKENS, "batches": batches, "mini_batches": [1, 2, 4]})
-    command = [sys.argv[1], Path(__file__).with_name("ppo_peer.py")]
+    command = [os.environ["PPO_PEER"], Path(__file__).with_name("ppo_peer.py")]
+    (times, batches), sizes = ours(), [*map(int, sys.argv[1:])] or [4]
+    job = json.dumps({"model": MODEL, "tokens": TOKENS, "batches": batches, "mini_batches": sizes})
     peer = json.loads(subprocess.run(command, input=job, text=True, stdout=subprocess.PIPE, check=True).stdout)
     own = times[1:].mean()  # the first step of each side warms it up
     tokens = mean(len(problem["ids"]) for batch in batches[1:] for problem in batch)
-    print(f"{hardware()}; {tokens:.0f} tokens a prompt; {own.round(2).to_dict()}\n")
-    print("| TRL's mini-batch | TRL | ours | ratio |\n| --- | --- | --- | --- |")
+    head("tokens a prompt", "ours", "of which sampling", "TRL 0.11.4", "its mini-batch", "faster")
     for size, seconds in peer.items():
-        print(f"| {size} | {mean(seconds[1:]):.1f} s | {own.sum():.1f} s | {mean(seconds[1:]) / own.sum():.1f}x |")
+        spent = (f"{part:.1f} s" for part in (own.sum(), own["time/sample"], mean(seconds[1:])))
+        row(f"{tokens:.0f}", *spent, size, f"{mean(seconds[1:]) / own.sum():.1f}x")

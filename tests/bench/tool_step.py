@@ -9,8 +9,9 @@ import tempfile
 from importlib.resources import files
 
 import torch
-from grpo_step import BASE, SAMPLES, chance, trl_trainer
-from harness import hardware, in_own_process
+from grpo_step import SAMPLES, trl_trainer
+from harness import BASE, head, in_own_process, row
+from inputs import chance
 from transformers import AutoTokenizer
 
 import sqlrl_lab as lab
@@ -77,8 +78,10 @@ def trl(batch):
 
 
 if __name__ == "__main__":
-    print(f"{hardware()}\n\n| side | step | tokens | memory |\n| --- | --- | --- | --- |")
-    sides = {"ours": (ours,)} | {f"TRL, {n} a pass": (trl, int(n)) for n in sys.argv[1:] or [2, 4]}
-    for name, call in sides.items():
-        found = in_own_process(*call)
-        print(f"| {name} | {found['seconds']:.1f} s | {found['tokens']:,} | {found['gb']:.1f} GB |", flush=True)
+    batch = int(sys.argv[1]) if sys.argv[1:] else 4
+    own, peer = in_own_process(ours), in_own_process(trl, batch)
+    head("side", "step", "tokens", "peak memory", "time over ours", "for each token")
+    for name, side in {"ours": own, f"TRL, {batch} sequences a pass": peer}.items():
+        ratio = side["seconds"] / own["seconds"]
+        ratios = f"{ratio:.1f}x", f"{ratio * own['tokens'] / side['tokens']:.1f}x"
+        row(name, f"{side['seconds']:.1f} s", f"{side['tokens']:,}", f"{side['gb']:.1f} GB", *ratios)

@@ -1,25 +1,20 @@
-"""The verifier's speed, in CPU time.
+"""What grading costs in CPU time: published predictions, a step's rewards, and a database of 1 GB."""
 
-SQLRL_LAB_DATA=... python tests/bench/verifier.py [scoring] [step] [large]
-"""
-
-import argparse
-import os
+import random
+import re
 import sqlite3
 import statistics
-import tempfile
 import time
 from collections import Counter
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
 
 import psutil
-from witnesses import near, published, questions, rewrites, variants
+from harness import data, duration, head, row, scratch
+from witnesses import published, questions
 
+import sqlrl_lab as lab
+from sqlrl_lab.core.task import replay, score_episodes
 from sqlrl_lab.sql import execute
-from sqlrl_lab.sql.schema import examples, read_schema
-from sqlrl_lab.sql.verify import gold_facts, verify
 
 
 def timed(work):
@@ -36,34 +31,37 @@ def plain(pred, gold, path):
             return False
 
 
-def scoring(data):
+def scoring():
     "The four Spider prediction files under the spider rule, against a loop that connects, runs both and compares."
-    asked = questions(data, "dev")
-    pairs = [
-        (p, gold, str(path)) for file in published(data, "dev") for p, (gold, path) in zip(file, asked) if path.exists()
-    ]
+    asked, files = questions(data(), "dev"), published(data(), "dev")
+    pairs = [(p, gold, str(path)) for file in files for p, (gold, path) in zip(file, asked) if path.exists()]
     ours, loop = [], []
     for _ in range(5):
         execute.forget()
-        ours.append(timed(lambda: [verify(*pair, rule="spider").match for pair in pairs]))
+        ours.append(timed(lambda: [lab.verify(*pair, rule="spider").match for pair in pairs]))
         loop.append(timed(lambda: [plain(*pair) for pair in pairs]))
     ours, loop = (1000 * statistics.median(times) / len(pairs) for times in (ours, loop))
-    print(f"scoring {len(pairs)} pairs from cold: {ours:.3f} ms a pair, plain loop {loop:.3f} ms, {loop / ours:.1f}x")
+    row(f"one of {len(pairs):,} published predictions, under the `spider` rule", f"{ours:.3f} ms")
+    row("the same in a plain loop", f"{loop:.3f} ms, or {loop / ours:.1f}x as long")
 
 
-def step(data):
-    "The witness rule on 8 new golds with 8 different samples each, half of them right and unlike gold."
-    golds = [pair for pair in dict.fromkeys(questions(data, "dev")) if pair[1].exists()]
-    times = []
-    for start in range(0, 64, 2):
-        batch = []
-        for gold, path in golds[start::64][:8]:
-            samples = [*islice(variants(gold, path, rewrites), 4), *islice(variants(gold, path, near), 4)]
-            batch += [(samples[i % len(samples)][1] + " " * i, gold + " ", path) for i in range(8)]
-        times.append(1000 * timed(lambda batch=batch: [verify(*sample, rule="witness") for sample in batch]))
-    print(
-        f"a step of 64 samples: median {statistics.median(times):.0f} ms, slowest of {len(times)} {max(times):.0f} ms"
-    )
+def rewards(steps=25):
+    "Steps of 4 unseen problems with 8 replies each, of which at least two are right and need the witnesses."
+    task, built_in = lab.Text2SQL.demo(), lab.rewards
+    every = [*built_in.reasoning_sql(formats=True), built_in.table_recall, built_in.column_recall, built_in.not_a_query]
+    problems = random.Random(0).sample(task.train, 4 * steps)
+
+    def played(problem):
+        gold = problem.gold
+        replies = [gold, gold.replace("SELECT", "select"), gold.replace(">", ">="), gold.replace("=", "!=")]
+        replies += [re.sub(r"\d+", "7", gold), gold.partition(" WHERE")[0], gold[:-9], f"{gold} LIMIT 500"]
+        return [replay(task, problem, [reply]) for reply in replies]
+
+    def work():
+        for step in range(steps):
+            score_episodes(task, [e for problem in problems[step::steps] for e in played(problem)], every)
+
+    row("grading and all rewards but the judge, for 32 replies, witnesses not yet built", duration(timed(work) / steps))
 
 
 LARGE = """
@@ -75,33 +73,30 @@ INSERT INTO customer SELECT i, 'Customer ' || i, 18 + i % 60 FROM n;
 WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 5000000)
 INSERT INTO sale SELECT i, 1 + i * 7919 % 500000, 2 * (i * 31 % 4999), printf('%0190d', i) FROM n;
 """
+JOIN = "SELECT count(*) FROM sale JOIN customer c ON c.id = customer_id WHERE total > 9001 AND name = 'Customer 400000'"
 
 
-def large(data):
-    "A generated database of 1 GB: its schema, example values, a gold's facts, and a lucky query."
-    gold = "SELECT count(*) FROM sale JOIN customer c ON c.id = customer_id"
-    gold += " WHERE total > 9001 AND name = 'Customer 400000'"
-    with tempfile.TemporaryDirectory() as folder:
-        path, process = Path(folder) / "large.sqlite", psutil.Process()
-        with closing(sqlite3.connect(path)) as connection:
-            connection.executescript(LARGE)
-        before, pred = process.memory_info().rss, gold.replace(">", ">=")
-        stages = {
-            "schema and examples": lambda: [
-                examples(path, t.name, c.name) for t in read_schema(path).tables for c in t.columns
-            ],
-            "gold and prediction": lambda: (gold_facts(gold, path).cuts_tie, verify(pred, gold, path)),
-            "witnesses": lambda: verify(pred, gold, path, "witness"),
-        }
-        times = ", ".join(f"{name} {timed(work):.2f} s" for name, work in stages.items())
-        grown, lucky = (process.memory_info().rss - before) / 1e6, verify(pred, gold, path, "witness").lucky
-        print(f"{path.stat().st_size / 1e9:.2f} GB: {times}; memory grew {grown:.0f} MB; lucky query caught: {lucky}")
-        execute.forget()
+def large(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(LARGE)
+    asked = [{"question": f"Over {n}?", "sql": f"SELECT count(*) FROM sale WHERE total > {n}"} for n in range(1000)]
+    splits = {"train": asked[:800], "valid": asked[800:900], "test": asked[900:]}
+    before, lucky = psutil.Process().memory_info().rss, JOIN.replace(">", ">=")
+
+    def prepare():
+        task = lab.Text2SQL.from_files(path, splits, prompt=lab.Prompt(schema="ddl", examples=3))
+        task.fingerprint(task.trainable())
+
+    row(f"preparing 1,000 questions on a database of {path.stat().st_size / 1e9:.0f} GB", duration(timed(prepare)))
+    row("running a gold and a prediction there", duration(timed(lambda: lab.verify(lucky, JOIN, path))))
+    row("building that gold's witnesses", duration(timed(lambda: lab.verify(lucky, JOIN, path, "witness"))))
+    assert lab.verify(lucky, JOIN, path, "witness").lucky
+    print(f"\nOn that database, memory grew by {(psutil.Process().memory_info().rss - before) / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (scoring, step, large)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    for name in parser.parse_args().parts:
-        parts[name](Path(os.environ["SQLRL_LAB_DATA"]))
+    with scratch() as folder:
+        head("work", "CPU time")
+        scoring()
+        rewards()
+        large(folder / "large.sqlite")
