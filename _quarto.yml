@@ -113,6 +113,7 @@ website:
               - api/tasks/text2sql/own_data.ipynb
               - api/tasks/text2sql/audit.ipynb
               - api/tasks/text2sql/identity.ipynb
+              - api/tasks/text2sql/prompted.ipynb
               - api/tasks/text2sql/task.ipynb
           - section: "Task: repair"
             contents:
@@ -216,6 +217,7 @@ website:
               - api/training/reinforce.ipynb
               - api/training/prompts.ipynb
               - api/training/evaluation.ipynb
+              - api/training/heap.ipynb
               - api/training/loop.ipynb
               - api/training/identity.ipynb
               - api/training/estimate.ipynb
