@@ -355,6 +355,31 @@ def test_a_critic_at_chance_is_called_that(root):
     assert np.mean([check.agreement for check in checks]) == pytest.approx(0.5, abs=0.04)
 
 
+def test_a_recipe_checks_a_local_critic_once_until_something_changes(root, monkeypatch):
+    asked = []
+    monkeypatch.setattr(lab.Policy, "likelihoods", lambda _, prompts, answers: asked.append(1) or rated(prompts))
+
+    def rated(prompts):
+        return np.log([[0.9, 0.1 + 0.1 * closed(prompt[-1]["content"])] for prompt in prompts])
+
+    def prepared(critic, **changes):
+        recipe = lab.recipe("ppdpp", "smoke").changed({"labels": "demo", "check_limit": 30, **changes})
+        return recipe.prepared(scripted("cb", root, critic))
+
+    critic = lab.Policy.load(tiny_model())
+    first, again = prepared(critic), prepared(lab.Policy.load(tiny_model()))
+    assert len(asked) == 1 and first.check == again.check and first.fingerprint([]) == again.fingerprint([])
+
+    [kept] = (lab.settings().cache_dir / "checks").glob("*.json")
+    kept.write_text(kept.read_text()[:20])
+    assert prepared(critic).check == first.check and len(asked) == 2
+
+    prepared(critic, check_limit=31), prepared(critic, **{"scenario.question": "Is it sold?"})
+    critic.parameters()[0].data += 1
+    prepared(critic)
+    assert len(asked) == 5
+
+
 def test_a_check_on_own_labels_or_the_final_act(root):
     ends = [{"speaker": "usr", "text": "That works for me.", "strategy": "agree"}, {"speaker": "usr", "text": "No."}]
     rows = [{**FACTS["cb"], "dialog": [ends[i % 2]], "solved": i % 2 == 0} for i in range(12)]
