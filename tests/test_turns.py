@@ -183,3 +183,7 @@ def test_likelihoods_are_sums_of_plain_log_probabilities(family):
 @pytest.mark.parametrize("reply", ['{"arguments": {}, "name": "stop"}', "Done, I think.</think>stop()", "`stop()`"])
 def test_other_spellings_of_a_call(reply):
     assert [(call.name, call.error) for call in read_calls(reply)] == [("stop", "")]
+
+
+def test_a_thought_that_the_template_opened_may_close_in_the_middle_of_a_line():
+    assert list(read_calls("I could write\nnote(1)\nbut will not.</think>stop()")) == [Call("stop", [])]

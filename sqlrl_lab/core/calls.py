@@ -61,6 +61,15 @@ def _json_call(reply: str, start: int) -> tuple[Call, int]:
 def _tagged_call(name: str, body: str) -> Call:
     return Call(name, named=dict(re.findall(r"<parameter=(\w+)>\n?(.*?)\n?</parameter>", body, flags=re.DOTALL)))
 
+# %% ../../nbs/api/core/calls.ipynb #7f28083f
+_THOUGHT = re.compile(
+    r"\A(?:.*?</think>[ \t]*$|.*?^[^({\n]*?</think>|\s*<think>(?:.*?</think>|.*))", re.DOTALL | re.MULTILINE
+)
+
+
+def _spoken(reply: str) -> str:
+    return _THOUGHT.sub("", reply)
+
 # %% ../../nbs/api/core/calls.ipynb #f231a0ec
 _START = re.compile(
     r'^[ \t`]*((\w+)\(.*)|<function=(\w+)>((?s:.*?))(?:</function>|\Z)|\{\s*"(?:name|arguments|parameters)"',
@@ -69,19 +78,13 @@ _START = re.compile(
 
 
 def read_calls(reply: str) -> Iterator[Call]:
-    reply = re.sub(
-        r"\A(?:.*?</think>[ \t]*$|[^(]*?</think>)|\A\s*<think>(?:.*?</think>|.*)",
-        "",
-        reply,
-        flags=re.DOTALL | re.MULTILINE,
-    )
-    position = 0
+    reply, position = _spoken(reply), 0
     while found := _START.search(reply, position):
-        if found[1] or found[3]:
-            call, position = (
-                _plain_call(found[2], found[1]) if found[1] else _tagged_call(found[3], found[4]),
-                found.end(),
-            )
+        line, name, function, body = found.groups()
+        if line:
+            call, position = _plain_call(name, line), found.end()
+        elif function:
+            call, position = _tagged_call(function, body), found.end()
         else:
             call, position = _json_call(reply, found.start())
         yield call
