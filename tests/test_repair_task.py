@@ -284,6 +284,24 @@ def test_predictions_stay_in_sqlite_and_run_on_a_copy(own, tmp_path):
     assert [b.private for b in task.score(problem, "SELECT kg FROM pet").outcome.display if b.rows] == [True, True]
 
 
+@pytest.mark.parametrize(
+    "sql",
+    ["DELETE FROM pet", "SELECT 1 FROM pet; DROP TABLE pet", "WITH t AS (SELECT 1) DELETE FROM pet",
+     "ATTACH '{new}' AS other", "VACUUM INTO '{new}'", "PRAGMA query_only = OFF",
+     "SELECT load_extension('{new}') FROM pet", "SELECT zeroblob(1e9) FROM pet",
+     "WITH RECURSIVE n(i) AS (SELECT kg FROM pet UNION ALL SELECT i FROM n) SELECT i FROM n"],
+)  # fmt: skip
+def test_a_fix_to_a_prediction_is_held_to_the_limits_of_text_to_sql(own, tmp_path, sql):
+    sql, original = sql.format(new=tmp_path / "new.sqlite"), own.db_path(own.test[0])
+    before = original.read_bytes()
+    task = lab.SQLRepair.from_predictions(own, {"q0": sql}, {"q1": "SELECT kg FROM pet"})
+    problem = next(p for p in everything(task) if p.id.startswith("q1"))
+    status = task.score(problem, sql).outcome.status
+    assert status == own.score(own.test[1], sql).outcome.status and status in ("refused", "error", "too_large")
+    assert original.read_bytes() == task.sources[problem.db_id].path.read_bytes() == before
+    assert task.score(problem, problem.gold).solved and not (tmp_path / "new.sqlite").exists()
+
+
 def test_a_near_miss_that_only_a_witness_rejects_is_not_hard_coded():
     demo = lab.Text2SQL.demo()
     asked = next(p for p in demo.train if p.gold == "SELECT status FROM orders GROUP BY status HAVING COUNT(*) > 60")
