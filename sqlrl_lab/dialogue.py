@@ -34,7 +34,7 @@ def load_speaker(name: str) -> Actor:
         policy.model = policy.model.merge_and_unload().requires_grad_(False)
     return policy
 
-
+# %% ../nbs/api/dialogue.ipynb #fa536c45
 def _scenario(given: str | os.PathLike | Scenario) -> Scenario:
     if isinstance(given, Scenario):
         return given
@@ -71,7 +71,7 @@ class Dialogue(DialogueTask):
         splits = {split: game_cases(split) for split in ("train", "valid", "test")}
         return SimulatedBargaining(GAME, splits, Game(), seed)
 
-
+# %% ../nbs/api/dialogue.ipynb #844bed77
 class SimulatedBargaining(Dialogue):
     def best_reward(self, cases: Sequence[Case] | None = None) -> float:
         "The mean reward of the best possible play on `cases`, by default the test split."

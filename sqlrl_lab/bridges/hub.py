@@ -36,7 +36,7 @@ def _table(head: list[str], rows: list[list[Any]]) -> str:
 
     return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in [head, ["---"] * len(head), *rows])
 
-
+# %% ../../nbs/api/bridges/hub.ipynb #d9db672e
 def _training(policy: Policy) -> list[str]:
     run = Run(policy.run) if policy.run and is_run(policy.run) else None
     trained = policy.fingerprint().split("-")[0]
@@ -54,7 +54,7 @@ def _training(policy: Policy) -> list[str]:
     made = _table(["setting", "value"], [[name, value] for name, value in settings.items() if value not in (None, "")])
     return ["## Results", shown if results else "Not evaluated.", "## Training", f"Step {steps[-1]} of this run:", made]
 
-
+# %% ../../nbs/api/bridges/hub.ipynb #53e924ce
 def model_card(policy: Policy, adapter: bool) -> str:
     name = policy.network.name_or_path
     base = None if Path(name).exists() else name
@@ -75,9 +75,8 @@ def _save_merged(policy: Policy, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
         write_json(folder / SETTINGS_FILE, {**read_record(Path(adapter) / SETTINGS_FILE), "load_in_4bit": False})
 
-
+# %% ../../nbs/api/bridges/hub.ipynb #f4dd7fd3
 def _without_notes(policy: Policy) -> Policy:
-    "Notes on a user's own database may quote its values."
     saved = policy.trained_with.get("prompt", {})  # a task's `prompt_settings`
     prompt = saved.get("prompt", {})
     if not prompt.get("notes") or (policy.run and is_run(policy.run) and not is_private(policy.run)):
@@ -86,7 +85,7 @@ def _without_notes(policy: Policy) -> Policy:
     shared.trained_with = {**policy.trained_with, "prompt": {**saved, "prompt": {**prompt, "notes": ""}}}
     return shared
 
-
+# %% ../../nbs/api/bridges/hub.ipynb #ae4a5c8f
 def _save(source: Policy | str | os.PathLike, folder: Path, merged: bool) -> Path:
     if folder.is_file() or any(folder.glob("*")):
         raise ConfigError(f"{folder} already holds files. Choose a new or empty folder.")

@@ -52,7 +52,7 @@ _TAKEN = (
     *("hub_", "push_to_hub", "model_init_kwargs", "chat_template_kwargs", "remove_unused_columns", "fsdp"),
 )
 
-
+# %% ../../nbs/api/bridges/trl_engine.ipynb #cb716053
 def _check(policy: Any, algorithm: Any, args: Mapping[str, Any]) -> None:
     if type(algorithm) is not GRPO:
         raise ConfigError(f'engine="trl" runs lab.GRPO, not {type(algorithm).__name__}.')
@@ -94,7 +94,7 @@ _SAME = (
     *("beta", "num_iterations"),
 )
 
-
+# %% ../../nbs/api/bridges/trl_engine.ipynb #23588f33
 def _length(job: Job, grpo: GRPO) -> dict[str, int]:
     reply = grpo.reply_length(job.task)
     if not tool_env(job.task, job.train[0]):
@@ -102,7 +102,7 @@ def _length(job: Job, grpo: GRPO) -> dict[str, int]:
     calls = max(env.max_calls for problem in job.train if (env := tool_env(job.task, problem)))
     return {"max_completion_length": 2 * calls * reply, "max_tool_calling_iterations": calls}
 
-
+# %% ../../nbs/api/bridges/trl_engine.ipynb #74a3e341
 def _settings(job: Job, policy: Policy, grpo: GRPO, args: Mapping[str, Any]) -> dict[str, Any]:
     updates, dtype = grpo.num_iterations, compute_dtype(policy.network)
     checkpointing = (
@@ -212,7 +212,7 @@ def _run(policy: Policy, grpo: GRPO, args: Mapping[str, Any], job: Job) -> None:
         raise
     _tidy(policy)
 
-
+# %% ../../nbs/api/bridges/trl_engine.ipynb #cfe35782
 def choose_engine(name: str, policy: Any, task: Task, algorithm: Any, args: Mapping[str, Any]) -> Engine:
     "Refuses at once what the engine cannot do."
     if name not in ("lab", "trl"):

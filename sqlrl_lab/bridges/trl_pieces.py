@@ -29,6 +29,11 @@ from ..training.grpo import set_advantages
 from ..training.metrics import episode_metrics
 from ..training.processes import everyone, on_main, portable
 
+# %% ../../nbs/api/bridges/trl_pieces.ipynb #827ca036
+def _prompt(pieces: "Pieces", problem: Any) -> list[dict[str, str]]:
+    env = tool_env(pieces.task, problem) or pieces.task.env(problem)
+    return [{"role": m["role"], "content": inert(m["content"], pieces.tokenizer)} for m in env.reset()]
+
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #e146c323
 class Pieces:
     "`train_dataset`, `reward_funcs` and `environment_factory` are the arguments of `GRPOTrainer` with those names."
@@ -49,36 +54,23 @@ class Pieces:
         "Writes the metrics and rollouts to a new run folder, for `lab.dashboard`."
         return _Script(self, Path(out).expanduser().resolve())
 
-
-def _prompt(pieces: Pieces, problem: Any) -> list[dict[str, str]]:
-    env = tool_env(pieces.task, problem) or pieces.task.env(problem)
-    return [{"role": m["role"], "content": inert(m["content"], pieces.tokenizer)} for m in env.reset()]
-
-
-def for_trl(task: Task, tokenizer: Any, rewards: Sequence[Reward] | None = None) -> Pieces:
-    "The task's training problems and rewards, for a `GRPOTrainer` of your own."
-    if not tokenizer.chat_template:
-        raise ConfigError("TRL needs a tokenizer with a chat template.")
-    task = task.fitted(lambda messages: len(tokenizer.encode(render(tokenizer, plain(messages), {}))), {})
-    if not (problems := list(task.trainable())):
-        raise DataError("There is nothing to train on in task.train.")
-    return Pieces(task, tokenizer, problems, list(task.rewards if rewards is None else rewards))
+# %% ../../nbs/api/bridges/trl_pieces.ipynb #22bccad8
+def _steps(pieces: Pieces, batch: dict[str, Any], i: int) -> list[Step]:
+    tokenizer, prompt, ids = pieces.tokenizer, batch["prompts"][i], list(batch["completion_ids"][i])
+    if pieces.environment_factory:
+        *earlier, last = turns(prompt, read_back(batch["environments"][i], batch["completions"][i]))
+    else:
+        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        earlier, last = [], Step(prompt, Action(cut_at_stop(text, pieces.task.stop)))
+    finish = "stop" if ids and ids[-1] in tokenizer.added_tokens_decoder else "length"
+    return [*earlier, replace(last, action=replace(last.action, ids=ids, finish=finish))]
 
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #b906810c
 def _episodes(pieces: Pieces, batch: dict[str, Any]) -> list[Episode]:
-    task, tokenizer, episodes = pieces.task, pieces.tokenizer, []
-    for i, (index, ids) in enumerate(zip(batch["problem_index"], batch["completion_ids"])):
-        problem, prompt = pieces.problems[index], batch["prompts"][i]
-        finish = "stop" if ids and ids[-1] in tokenizer.added_tokens_decoder else "length"
-        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        single = [Step(prompt, Action(cut_at_stop(text, task.stop)))]
-        steps = (
-            turns(prompt, read_back(batch["environments"][i], batch["completions"][i]))
-            if pieces.environment_factory
-            else single
-        )
-        steps[-1] = replace(steps[-1], action=replace(steps[-1].action, ids=list(ids), finish=finish))
-        episodes.append(Episode(problem, task.problem_id(problem), index, steps=steps))
+    task, episodes = pieces.task, []
+    for i, index in enumerate(batch["problem_index"]):
+        problem = pieces.problems[index]
+        episodes.append(Episode(problem, task.problem_id(problem), index, steps=_steps(pieces, batch, i)))
     replies = [episode.steps[-1].action.text for episode in episodes]
     if pieces.environment_factory:
         outcomes: list[Any] = [final_outcome(*pair) for pair in zip(batch["environments"], replies)]
@@ -99,6 +91,16 @@ def _reward_func(pieces: Pieces, name: str) -> Reward:
 
     reward.__name__ = name
     return reward
+
+# %% ../../nbs/api/bridges/trl_pieces.ipynb #50863d48
+def for_trl(task: Task, tokenizer: Any, rewards: Sequence[Reward] | None = None) -> Pieces:
+    "The task's training problems and rewards, for a `GRPOTrainer` of your own."
+    if not tokenizer.chat_template:
+        raise ConfigError("TRL needs a tokenizer with a chat template.")
+    task = task.fitted(lambda messages: len(tokenizer.encode(render(tokenizer, plain(messages), {}))), {})
+    if not (problems := list(task.trainable())):
+        raise DataError("There is nothing to train on in task.train.")
+    return Pieces(task, tokenizer, problems, list(task.rewards if rewards is None else rewards))
 
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #69aa1f32
 def _regrouped(pieces: Pieces, played: list[Episode]) -> list[Episode]:
@@ -145,6 +147,18 @@ class Recorder(TrainerCallback):
                 {name: value for name, value in given["logs"].items() if isinstance(value, int | float)}
             )
 
+# %% ../../nbs/api/bridges/trl_pieces.ipynb #a01f7722
+_RECORDED = ("seed", "learning_rate", "num_generations", "max_completion_length", "beta", "loss_type", "temperature")
+
+
+def _writer(pieces: Pieces, folder: Path, args: Any, max_steps: int) -> Writer:
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise RunError(f"{folder} already holds files. Give the callback a new or empty folder.")
+    algorithm = {"name": "GRPO", "max_steps": max_steps, **{name: getattr(args, name) for name in _RECORDED}}
+    task, rewards = pieces.task, reward_names(pieces.rewards)
+    config = {"algorithm": algorithm, "start": None, "task": {"name": type(task).__name__}, "rewards": rewards}
+    return Writer(folder, {**config, "engine": {"name": "trl script"}}, private=task.private)
+
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #12fbc729
 class _Script(Recorder):
     def __init__(self, pieces: Pieces, folder: Path):
@@ -158,21 +172,7 @@ class _Script(Recorder):
         on_main(lambda: self.begin(args, state.max_steps))
 
     def begin(self, args: Any, max_steps: int) -> None:
-        if self.folder.is_file() or any(self.folder.glob("[!.]*")):
-            raise RunError(f"{self.folder} already holds files. Give the callback a new or empty folder.")
-        names = (
-            "seed",
-            "learning_rate",
-            "num_generations",
-            "max_completion_length",
-            "beta",
-            "loss_type",
-            "temperature",
-        )
-        algorithm = {"name": "GRPO", "max_steps": max_steps, **{name: getattr(args, name) for name in names}}
-        task, rewards = self.pieces.task, reward_names(self.pieces.rewards)
-        config = {"algorithm": algorithm, "start": None, "task": {"name": type(task).__name__}, "rewards": rewards}
-        self.writer = Writer(self.folder, {**config, "engine": {"name": "trl script"}}, private=task.private)
+        self.writer = _writer(self.pieces, self.folder, args, max_steps)
 
     def write(self, step: int, episodes: list[Episode], metrics: Metrics) -> None:
         if self.writer:

@@ -43,7 +43,7 @@ class Attempts(ToolEnv):
     def outcome(self) -> Outcome:
         return self.env.outcome()
 
-
+# %% ../../nbs/api/bridges/trl_tools.ipynb #2ad30967
 def tool_env(task: Task, problem: Any) -> ToolEnv | None:
     "The problem's environment, or None if it has a single turn."
     env = task.env(problem)

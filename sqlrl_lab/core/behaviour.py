@@ -76,7 +76,7 @@ def _is_written(value: Any) -> bool:
         isinstance(value, FunctionType) and not _is_library(value) and value.__qualname__ == value.__code__.co_qualname
     )
 
-
+# %% ../../nbs/api/core/behaviour.ipynb #ae21695e
 def _parts(thing: Any) -> Mapping[Any, Any]:
     if isinstance(own := getattr(thing, "fingerprint", None), str):
         return {"fingerprint": own}

@@ -70,7 +70,7 @@ class _Failed(float):
 
 FAILED = _Failed("nan")
 
-
+# %% ../../nbs/api/core/scores.ipynb #bb057449
 def reward_name(reward: Reward) -> str:
     inner = reward.func if isinstance(reward, functools.partial) else reward
     return getattr(reward, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)

@@ -88,7 +88,7 @@ def _checked(method: Callable[..., Any], call: Call) -> list[Any]:
     except ValueError:
         raise ToolError("That number is too large.") from None
 
-
+# %% ../../nbs/api/core/tools.ipynb #919a153f
 def _answer(env: "ToolEnv", call: Call) -> str:
     kind: type = type(env)
     methods = tool_methods(kind)
@@ -98,6 +98,20 @@ def _answer(env: "ToolEnv", call: Call) -> str:
         return str(methods[call.name](env, *_checked(methods[call.name], call)))
     except ToolError as error:
         return f"Error: {error}"
+
+# %% ../../nbs/api/core/tools.ipynb #7344b675
+def _spend(env: "ToolEnv", call: Call) -> str:
+    if env.done:
+        return "Error: The episode is over."
+    env.calls += 1
+    answer = _answer(env, call)
+    env.done = env.done or env.calls >= env.max_calls
+    return answer
+
+
+def _step(env: "ToolEnv", calls: Sequence[Call]) -> Feedback:
+    answers = [{"role": "tool", "content": _spend(env, call)} for call in calls if not env.done]
+    return Feedback(answers, outcome=env.outcome() if env.done else None)
 
 # %% ../../nbs/api/core/tools.ipynb #958c8956
 class ToolEnv:
@@ -126,17 +140,3 @@ class ToolEnv:
 
     def step(self, reply: str) -> Feedback:
         return _step(self, list(read_calls(reply)) or [Call("", error="Reply with a tool call.")])
-
-# %% ../../nbs/api/core/tools.ipynb #fcce268b
-def _spend(env: ToolEnv, call: Call) -> str:
-    if env.done:
-        return "Error: The episode is over."
-    env.calls += 1
-    answer = _answer(env, call)
-    env.done = env.done or env.calls >= env.max_calls
-    return answer
-
-
-def _step(env: ToolEnv, calls: Sequence[Call]) -> Feedback:
-    answers = [{"role": "tool", "content": _spend(env, call)} for call in calls if not env.done]
-    return Feedback(answers, outcome=env.outcome() if env.done else None)

@@ -192,44 +192,53 @@ class _Options(Config):
 
 _Options.__name__ = "Endpoint"  # the name that its errors give
 
-# %% ../../nbs/api/models/endpoint.ipynb #eb3f19a7
-class _Service:
-    "Sends one request, within the budget."
+# %% ../../nbs/api/models/endpoint.ipynb #b239e7de
+def _client(url: str, key: SecretStr, options: _Options) -> "openai.OpenAI":
+    import openai
 
-    def __init__(self, url: str, key: SecretStr, options: _Options):
-        self.url, self.key, self.options, self.name = url, key, options, f"{options.model} at {url}"
-        self.budget, self.has_answered = _Budget(options.cap, options.prices), False
+    secret = key.get_secret_value() or "none"
+    headers: dict[str, Any] = {"Authorization": f"Bearer {secret}"}
+    if url != _OPENAI:
+        headers |= {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
+    limits: dict[str, Any] = {"max_retries": options.retries, "timeout": options.timeout}
+    return openai.OpenAI(base_url=url, api_key=secret, default_headers=headers, **limits)
+
+# %% ../../nbs/api/models/endpoint.ipynb #ded64742
+@dataclass
+class _Service:
+    url: str
+    key: SecretStr
+    options: _Options
+    budget: _Budget
+    has_answered: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.options.model} at {self.url}"
 
     @cached_property
     def client(self) -> "openai.OpenAI":
-        import openai
-
-        key = self.key.get_secret_value() or "none"  # given no key, the client would take the environment's
-        headers: dict[str, Any] = {"Authorization": f"Bearer {key}"}
-        if self.url != _OPENAI:
-            headers |= {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
-        limits: dict[str, Any] = {"max_retries": self.options.retries, "timeout": self.options.timeout}
-        return openai.OpenAI(base_url=self.url, api_key=key, default_headers=headers, **limits)
-
-    def send(self, request: Mapping[str, Any]) -> Action | _Failure:
-        most = cost = self.budget.cost(*_most_tokens(request))
-        self.budget.reserve(most)
-        try:
-            result, tokens = _exchange(self, request)
-            cost = self.budget.cost(*tokens) if tokens else most
-        except (ConfigError, StopRun):
-            cost = 0
-            raise
-        finally:
-            self.budget.settle(most, cost)
-        return result
+        return _client(self.url, self.key, self.options)
 
 # %% ../../nbs/api/models/endpoint.ipynb #fb55ba0b
 def _hidden(text: str, key: SecretStr, shortest: int = 1) -> str:
     "`text` without `key`, unless that is shorter than `shortest` and so may be an everyday word."
     return text.replace(key.get_secret_value(), "***") if len(key) >= shortest else text
 
+# %% ../../nbs/api/models/endpoint.ipynb #13beb66a
+def _read(service: _Service, body: str) -> tuple[Action | _Failure, tuple[int, int] | None]:
+    try:
+        completion = _Completion.model_validate_json(body)
+    except ValidationError:
+        return _Failure(f"Not a chat completion: {_hidden(body, service.key)[:200]!r}", suspect=True), None
+    service.has_answered = True
+    text, finish = completion.choices[0].message.content, completion.choices[0].finish_reason
+    if finish == "content_filter" or (text is None and finish != "length"):
+        return _Failure("The service withheld its reply."), completion.tokens()
+    text = _hidden(text or "", service.key, shortest=16)
+    return Action(text, finish="length" if finish == "length" else "stop"), completion.tokens()
 
+# %% ../../nbs/api/models/endpoint.ipynb #7f3a92b8
 def _exchange(service: _Service, request: Mapping[str, Any]) -> tuple[Action | _Failure, tuple[int, int] | None]:
     "What came of `request`, and the tokens read and written if they are known."
     import openai
@@ -248,25 +257,27 @@ def _exchange(service: _Service, request: Mapping[str, Any]) -> tuple[Action | _
         return _Failure(reason, suspect=not isinstance(error, openai.APITimeoutError)), None
     return _read(service, body)
 
-# %% ../../nbs/api/models/endpoint.ipynb #13beb66a
-def _read(service: _Service, body: str) -> tuple[Action | _Failure, tuple[int, int] | None]:
+# %% ../../nbs/api/models/endpoint.ipynb #c42316af
+def _send(service: _Service, request: Mapping[str, Any]) -> Action | _Failure:
+    budget = service.budget
+    most = cost = budget.cost(*_most_tokens(request))
+    budget.reserve(most)
     try:
-        completion = _Completion.model_validate_json(body)
-    except ValidationError:
-        return _Failure(f"Not a chat completion: {_hidden(body, service.key)[:200]!r}", suspect=True), None
-    service.has_answered = True
-    text, finish = completion.choices[0].message.content, completion.choices[0].finish_reason
-    if finish == "content_filter" or (text is None and finish != "length"):
-        return _Failure("The service withheld its reply."), completion.tokens()
-    text = _hidden(text or "", service.key, shortest=16)
-    return Action(text, finish="length" if finish == "length" else "stop"), completion.tokens()
+        result, tokens = _exchange(service, request)
+        cost = budget.cost(*tokens) if tokens else most
+    except (ConfigError, StopRun):
+        cost = 0
+        raise
+    finally:
+        budget.settle(most, cost)
+    return result
 
 # %% ../../nbs/api/models/endpoint.ipynb #865b95d2
 def _fetch(service: _Service, requests: Mapping[Path, Mapping[str, Any]]) -> dict[Path, Action]:
     "Send `requests` side by side, keeping each reply at its path."
 
     def fetch(path: Path) -> Action | _Failure:
-        result = service.send(requests[path])
+        result = _send(service, requests[path])
         if isinstance(result, Action):
             write_json(path, {"text": result.text, "finish": result.finish})
         return result
@@ -285,6 +296,19 @@ def _fetch(service: _Service, requests: Mapping[Path, Mapping[str, Any]]) -> dic
         message = "%d of %d requests to %s failed. %s"
         logging.getLogger(__name__).warning(message, len(reasons), len(results), service.name, reasons[0])
     return {path: r if isinstance(r, Action) else Action("", finish=r.finish) for path, r in zip(paths, results)}
+
+# %% ../../nbs/api/models/endpoint.ipynb #16401a1f
+def _replies(
+    service: _Service, folder: Path, conversations: Sequence[Conversation], sampling: Sampling, seeds: Sequence[int]
+) -> list[Action]:
+    requests, paths = {}, []
+    for conversation, seed in zip(conversations, map(int, seeds), strict=True):
+        request = _request(service.url, conversation, sampling, seed, service.options.extra)
+        paths.append(folder / f"{digest(request, seed)}.json")
+        requests[paths[-1]] = request
+    known = {path: action for path in requests if (action := _cached(path))}
+    known |= _fetch(service, {path: request for path, request in requests.items() if path not in known})
+    return [_stopped(known[path], sampling.stop) for path in paths]
 
 # %% ../../nbs/api/models/endpoint.ipynb #81a877c1
 class Endpoint:
@@ -305,20 +329,14 @@ class Endpoint:
     ):
         cap = (5 if prices else 1_000_000) if cap is None else cap
         limits: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
-        self._options = _Options(model=model, cap=cap, prices=prices, extra=dict(extra or {}), **limits)
+        options = _Options(model=model, cap=cap, prices=prices, extra=dict(extra or {}), **limits)
         self.model, self.base_url = model, _address(model, base_url)
-        self._service = _Service(self.base_url, _key(self.base_url, api_key), self._options)
+        budget = _Budget(options.cap, options.prices)
+        self._service = _Service(self.base_url, _key(self.base_url, api_key), options, budget)
 
     def act(self, conversations: Sequence[Conversation], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
-        "One action for each conversation. Only those not in the cache are sent, each once."
-        folder, requests, paths = settings().cache_dir / "replies" / self.fingerprint(), {}, []
-        for conversation, seed in zip(conversations, seeds, strict=True):
-            request = _request(self.base_url, conversation, sampling, int(seed), self._options.extra)
-            paths.append(folder / f"{digest(request, int(seed))}.json")
-            requests[paths[-1]] = request
-        known = {path: action for path in requests if (action := _cached(path))}
-        known |= _fetch(self._service, {path: request for path, request in requests.items() if path not in known})
-        return [_stopped(known[path], sampling.stop) for path in paths]
+        folder = settings().cache_dir / "replies" / self.fingerprint()
+        return _replies(self._service, folder, conversations, sampling, seeds)
 
     @property
     def spent(self) -> float:
@@ -327,7 +345,7 @@ class Endpoint:
 
     def fingerprint(self) -> str:
         "Changes with the address, the model or `extra`, and not with the key or the limits."
-        return digest(self.base_url, self.model, self._options.extra)
+        return digest(self.base_url, self.model, self._service.options.extra)
 
     def __repr__(self) -> str:
         return f"Endpoint({self.model!r}, {self.base_url!r})"

@@ -29,6 +29,23 @@ from .policy import SETTINGS_FILE, Policy, locate, saved_settings
 from .precision import autocast, compute_dtype, pick_device, pick_dtype
 from .weights import Trainable
 
+# %% ../../nbs/api/models/planner.ipynb #34f18667
+def _classifier(name: str, acts: Sequence[str] | None) -> tuple[Any, Any]:
+    "With no `acts`, a saved planner."
+    labels = {"id2label": dict(enumerate(acts)), "label2id": {act: i for i, act in enumerate(acts)}} if acts else {}
+    with explained(name), no_progress_bars(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        options: dict[str, Any] = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **labels}
+        model = AutoModelForSequenceClassification.from_pretrained(name, **options)
+        return model, AutoTokenizer.from_pretrained(name, split_special_tokens=True)
+
+
+def _length(model: Any, tokenizer: Any, asked: int | None) -> int:
+    most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+    if asked is not None and not 8 <= asked <= most:
+        raise ConfigError(f"max_length must be from 8 to {most} for this encoder, not {asked}.")
+    return asked or min(most, 512)
+
 # %% ../../nbs/api/models/planner.ipynb #88a1d824
 def newest_turns(tokenizer: Any, conversation: Conversation, max_length: int) -> list[int]:
     lines = [line for m in conversation if m["role"] == "user" for line in m["content"].split("\n")] or [""]
@@ -51,11 +68,15 @@ def _logits(model: Any, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Tens
         index, rows = torch.tensor(pairs, device=model.device).T
         yield index, logits[rows].float()
 
-# %% ../../nbs/api/models/planner.ipynb #c354e946
+# %% ../../nbs/api/models/planner.ipynb #86c6fea9
+def _acts(model: Any) -> list[str]:
+    return [model.config.id2label[i] for i in range(model.config.num_labels)]
+
+
 @torch.inference_mode()
-def _choose(planner: "Planner", prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
-    index, logits = (torch.cat(parts).cpu() for parts in zip(*_logits(planner.model, prompts)))
-    logits, acts = logits[index.argsort()], planner.acts
+def _choose(model: Any, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
+    index, logits = (torch.cat(parts).cpu() for parts in zip(*_logits(model, prompts)))
+    logits, acts = logits[index.argsort()], _acts(model)
     uniform = torch.tensor([np.random.default_rng(seed).random(dtype=np.float32) for seed in seeds])
     shares = log_softmax(logits, sampling.temperature).exp().tolist()
     drawn = (values.tolist() for values in draw(logits, torch.arange(len(prompts)), uniform, sampling))
@@ -64,22 +85,36 @@ def _choose(planner: "Planner", prompts: Sequence[list[int]], sampling: Sampling
         for prompt, row, i, logprob, entropy in zip(prompts, shares, *drawn)
     ]
 
-# %% ../../nbs/api/models/planner.ipynb #34f18667
-def _classifier(name: str, acts: Sequence[str] | None) -> tuple[Any, Any]:
-    "With no `acts`, a saved planner."
-    labels = {"id2label": dict(enumerate(acts)), "label2id": {act: i for i, act in enumerate(acts)}} if acts else {}
-    with explained(name), no_progress_bars(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        options: dict[str, Any] = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **labels}
-        model = AutoModelForSequenceClassification.from_pretrained(name, **options)
-        return model, AutoTokenizer.from_pretrained(name, split_special_tokens=True)
+# %% ../../nbs/api/models/planner.ipynb #498400b8
+def _chunks(model: Any, actions: Sequence[Action], temperature: float) -> Iterator[Chunk]:
+    chosen = torch.tensor([action.ids[0] for action in actions], device=model.device)
+    for index, logits in _logits(model, [action.prompt_ids for action in actions]):
+        yield Chunk(index, log_softmax(logits, temperature).gather(1, chosen[index, None])[:, 0], logits)
+
+# %% ../../nbs/api/models/planner.ipynb #327e6671
+def _recorded(acts: list[str], prompt: Sequence[int], act: str) -> Action:
+    if act not in acts:
+        raise unknown("act", act, acts)
+    return Action(act, prompt, [acts.index(act)])
+
+# %% ../../nbs/api/models/planner.ipynb #f0a70b45
+def _save(planner: "Planner", folder: Path) -> None:
+    with no_progress_bars():
+        planner.model.save_pretrained(folder)
+    planner.tokenizer.save_pretrained(folder)
+    write_json(folder / SETTINGS_FILE, {"planner": {"max_length": planner.max_length}})
 
 
-def _length(model: Any, tokenizer: Any, asked: int | None) -> int:
-    most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-    if asked is not None and not 8 <= asked <= most:
-        raise ConfigError(f"max_length must be from 8 to {most} for this encoder, not {asked}.")
-    return asked or min(most, 512)
+def _load(name: str, acts: list[str], device: torch.device, max_length: int | None) -> tuple[Any, Any, int | None]:
+    "The model, the tokenizer and the length to read."
+    saved = saved_settings(name).get("planner", {})
+    if not saved and (len(acts) < 2 or len(set(acts)) < len(acts)):
+        raise ConfigError("A new planner needs two or more different acts: lab.Planner.load(name, task.acts).")
+    model, tokenizer = _classifier(name, None if saved else acts)
+    if acts and set(acts) != set(_acts(model)):
+        raise ConfigError(f"The planner in {name} chooses among {_acts(model)}, not among {acts}.")
+    model.compute_dtype = pick_dtype(device, model.config.model_type)
+    return model.to(device), tokenizer, saved.get("max_length") if max_length is None else max_length
 
 # %% ../../nbs/api/models/planner.ipynb #2b382ad4
 class Planner(Trainable):
@@ -88,7 +123,7 @@ class Planner(Trainable):
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None):
         super().__init__(model)
         self.tokenizer, self.max_length = tokenizer, _length(model, tokenizer, max_length)
-        self.acts = [model.config.id2label[i] for i in range(model.config.num_labels)]
+        self.acts = _acts(model)
         self.hidden_size, self.trained_with = len(self.acts), {"prompt": {"acts": self.acts}}
 
     @classmethod
@@ -102,14 +137,7 @@ class Planner(Trainable):
         device: str | torch.device | None = None,
     ) -> Self:
         (name, run), acts = locate(source, checkpoint), list(getattr(acts, "acts", acts) or ())
-        saved, device = saved_settings(name).get("planner", {}), torch.device(device or pick_device())
-        if not saved and (len(acts) < 2 or len(set(acts)) < len(acts)):
-            raise ConfigError("A new planner needs two or more different acts: lab.Planner.load(name, task.acts).")
-        model, tokenizer = _classifier(name, None if saved else acts)
-        model.compute_dtype = pick_dtype(device, model.config.model_type)
-        planner = cls(model.to(device), tokenizer, saved.get("max_length") if max_length is None else max_length)
-        if acts and set(acts) != set(planner.acts):
-            raise ConfigError(f"The planner in {source} chooses among {planner.acts}, not among {acts}.")
+        planner = cls(*_load(name, acts, torch.device(device or pick_device()), max_length))
         planner.run = run
         return planner
 
@@ -117,17 +145,13 @@ class Planner(Trainable):
         return [newest_turns(self.tokenizer, conversation, self.max_length) for conversation in conversations]
 
     def act(self, conversations: Sequence[Conversation], sampling: Sampling, seeds: Sequence[int]) -> list[Action]:
-        return _choose(self, self.encode(conversations), sampling, seeds) if conversations else []
+        return _choose(self.model, self.encode(conversations), sampling, seeds) if conversations else []
 
     def chunks(self, actions: Sequence[Action], temperature: float = 1.0) -> Iterator[Chunk]:
-        chosen = torch.tensor([action.ids[0] for action in actions], device=self.device)
-        for index, logits in _logits(self.model, [action.prompt_ids for action in actions]):
-            yield Chunk(index, log_softmax(logits, temperature).gather(1, chosen[index, None])[:, 0], logits)
+        return _chunks(self.model, actions, temperature)
 
     def imitate(self, conversations: Sequence[Conversation], replies: Sequence[str]) -> list[Action]:
-        if strange := [reply for reply in replies if reply not in self.acts]:
-            raise unknown("act", strange[0], self.acts)
-        return [Action(act, ids, [self.acts.index(act)]) for ids, act in zip(self.encode(conversations), replies)]
+        return [_recorded(self.acts, ids, act) for ids, act in zip(self.encode(conversations), replies)]
 
     def describe(self) -> dict[str, Any]:
         precision, kind = str(compute_dtype(self.model)).removeprefix("torch."), self.model.config.model_type
@@ -135,10 +159,7 @@ class Planner(Trainable):
 
     def save(self, folder: str | Path) -> None:
         "Write a classifier that plain transformers loads."
-        with no_progress_bars():
-            self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        write_json(Path(folder) / SETTINGS_FILE, {"planner": {"max_length": self.max_length}})
+        _save(self, Path(folder))
 
     def restore(self, folder: Path) -> None:
         self.model.load_state_dict(_classifier(str(folder), None)[0].state_dict())

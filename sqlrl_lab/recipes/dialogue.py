@@ -8,7 +8,7 @@ __all__ = ['DialogueResult', 'DialogueRecipe', 'sizes']
 # %% ../../nbs/api/recipes/dialogue.ipynb #441811c3
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -49,17 +49,20 @@ class DialogueResult(Result):
         return (after - before) / (self.best - before) if self.best > before else None
 
     def __repr__(self) -> str:
-        *_, last = self.reports.values()
-        lines = [f"{last.about['title']}: {len(last.rows)} dialogues each, 95% intervals", self.table.to_string()]
-        for name, report in self.reports.items():
-            if ungraded := len(report.rows) - report.estimate().count:
-                lines.append(f"{name}: {ungraded} dialogues could not be graded, and are left out.")
-        if self.gap_closed is not None:
-            lines.append(
-                f"The best achievable reward is {self.best:.3f}. RL closed {self.gap_closed:.0%} of SFT's gap."
-            )
-        lines += [f"\nThe SFT planner on {self.recorded!r}\n"] if self.recorded else []
-        return "\n".join([*lines, *super().__repr__().splitlines()[-2:]])
+        return "\n".join([*_summary(self), *super().__repr__().splitlines()[-2:]])
+
+# %% ../../nbs/api/recipes/dialogue.ipynb #840ad26a
+def _summary(result: DialogueResult) -> Iterator[str]:
+    *_, last = result.reports.values()
+    yield f"{last.about['title']}: {len(last.rows)} dialogues each, 95% intervals"
+    yield result.table.to_string()
+    for name, report in result.reports.items():
+        if ungraded := len(report.rows) - report.estimate().count:
+            yield f"{name}: {ungraded} dialogues could not be graded, and are left out."
+    if result.gap_closed is not None:
+        yield f"The best achievable reward is {result.best:.3f}. RL closed {result.gap_closed:.0%} of SFT's gap."
+    if result.recorded:
+        yield f"\nThe SFT planner on {result.recorded!r}\n"
 
 # %% ../../nbs/api/recipes/dialogue.ipynb #6eba1c7a
 class DialogueRecipe(Recipe):
@@ -121,7 +124,7 @@ def _changed(recipe: DialogueRecipe, changes: Mapping[str, Any]) -> Any:
         recipe = Recipe.changed(recipe, {name: value})
     return recipe
 
-
+# %% ../../nbs/api/recipes/dialogue.ipynb #5155c8bb
 def _prepared(recipe: DialogueRecipe, task: Dialogue) -> Dialogue:
     task = copy.copy(task)
     task.scenario, task.seed = task.scenario.replace(**recipe.scenario), task.seed or recipe.rl.seed
@@ -143,7 +146,7 @@ def _run(recipe: DialogueRecipe, task: Any, out: str | os.PathLike | None, progr
         recorded = kept_report(recipe.replace(test_limit=None), Planner.load(sft), acts, sft.path.parent, progress)
     if isinstance(task, SimulatedBargaining):
         best = _prepared(recipe, task).best_reward(subset(task.test, recipe.test_limit))  # type: ignore[attr-defined]
-    return DialogueResult(result.policy, result.runs, result.reports, recorded, best)
+    return DialogueResult(**vars(result), recorded=recorded, best=best)
 
 # %% ../../nbs/api/recipes/dialogue.ipynb #61c897a0
 def _published() -> DialogueRecipe:

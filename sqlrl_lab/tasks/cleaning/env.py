@@ -31,7 +31,7 @@ def _after(problem: Problem, log: list[Edit], private: bool, last: int) -> Block
     title, turn = (log[last].what, log[last].turn) if last < len(log) else ("Final table", None)
     return picture(problem, {edit.at: edit.row for edit in log[: last + 1]}, title, turn, private)
 
-
+# %% ../../../nbs/api/tasks/cleaning/env.ipynb #7ccef2e3
 def _outcome(env: "CleaningEnv") -> Outcome:
     found, issues = tally(env.problem, env.edits), len(env.problem.issues)
     solved = found.fixed == issues and not found.damaged

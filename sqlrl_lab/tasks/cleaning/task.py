@@ -44,6 +44,12 @@ def _figures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
         figures[f"score: {table}"] = [score if its == table else float("nan") for score, its in zip(scores, tables)]
     return figures
 
+# %% ../../../nbs/api/tasks/cleaning/task.ipynb #3b654bc2
+def _own_splits(dirty: str | os.PathLike, clean: str | os.PathLike, rows: int, rules: Mapping[str, str]) -> Any:
+    if not isinstance(rows, int) or rows < 1:
+        raise ConfigError(f"rows must be a whole number of 1 or more, not {rows!r}.")
+    return split(list(windows(Path(dirty).expanduser(), Path(clean).expanduser(), rows, rules)))
+
 # %% ../../../nbs/api/tasks/cleaning/task.ipynb #3d374228
 class DataCleaning(Task):
     "The four generated tables. The keywords are those of `Shape`: tables, rows, columns, issues, kinds and budget."
@@ -70,10 +76,8 @@ class DataCleaning(Task):
         rules: Mapping[str, str] | None = None,  # what to tell the agent about each column
     ) -> Self:
         "Windows of your own table, scored against the clean one as it is."
-        if not isinstance(rows, int) or rows < 1:
-            raise ConfigError(f"rows must be a whole number of 1 or more, not {rows!r}.")
-        task, paths = cls(), (Path(dirty).expanduser(), Path(clean).expanduser())
-        task.train, task.valid, task.test = split(list(windows(*paths, rows, rules or {})))
+        task = cls()
+        task.train, task.valid, task.test = _own_splits(dirty, clean, rows, rules or {})
         task.name, task.private = "own tables", True
         return task
 

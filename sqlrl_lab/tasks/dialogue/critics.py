@@ -17,7 +17,7 @@ import numpy as np
 from ...core.episodes import Action, Conversation, Sampling
 from .cases import transcript
 from .prices import amounts, money, prices_said, sale_to_list
-from .scenario import Scenario, filled, named
+from .scenario import Scenario, filled, named, worst_value
 from .speakers import ask
 from .talk import Talk, Verdict
 
@@ -121,4 +121,4 @@ def _verdict(critic: Critic, talk: Talk, opinion: Opinion) -> Verdict:
     if score > critic.threshold and (price := opinion.price if critic.sampled else likeliest_price(critic.model, talk)):
         ratio = sale_to_list(scenario, talk.case, price)
         return Verdict(max(ratio, -1), ratio >= 0, price=price, shares=opinion.shares)
-    return Verdict(min(answer.value for answer in scenario.answers.values()), shares=opinion.shares)
+    return Verdict(worst_value(scenario), shares=opinion.shares)

@@ -8,12 +8,12 @@ __all__ = ['Model', 'ROLES', 'Cast', 'SelfPlay']
 # %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #a533615e
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.digests import digest
-from ...core.episodes import Actor, steady
+from ...core.episodes import Actor, fingerprint_of, steady
 from ...core.errors import ConfigError
 from ...core.settings import settings
 from .check import CriticCheck
@@ -26,7 +26,7 @@ from .talk import Talk, Verdict
 Model = Actor | str | os.PathLike
 ROLES = ("system", "user", "critic")
 
-
+# %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #89122a19
 @dataclass(frozen=True)
 class Cast:
     load: Callable[[str], Actor]
@@ -50,6 +50,32 @@ class Cast:
             self.loaded[name] = self.load(name)
         return self.loaded[name]
 
+# %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #eabfe99f
+def _critic(model: Any, scenario: Scenario, sample: bool, check: CriticCheck | None) -> Critic:
+    sampled = sample or not hasattr(model, "likelihoods")
+    threshold = check.threshold if check and check.beats_chance else default_threshold(scenario, sampled)
+    return Critic(model, sampled, threshold)
+
+# %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #c6566825
+def _exchange(cast: Cast, critic: Critic, talks: Sequence[Talk], acts: Sequence[str]) -> list[Verdict | None]:
+    going = speak(cast["system"], talks, "sys", acts)
+    going = speak(cast["user"], going, "usr", [""] * len(going))
+    verdicts = dict(zip(map(id, going), critic.verdicts(going)))
+    return [verdicts.get(id(talk)) for talk in talks]
+
+# %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #672a1cda
+@contextmanager
+def _remembering(cast: Cast) -> Iterator[None]:
+    with ExitStack() as block:
+        for role in ROLES:
+            block.enter_context(steady(cast[role]))
+        yield
+
+
+def _requests(cast: Cast, scenario: Scenario) -> int:
+    counts = zip(ROLES, (1, 1, scenario.critic_samples))
+    return sum(count for role, count in counts if hasattr(cast[role], "base_url"))
+
 # %% ../../../nbs/api/tasks/dialogue/selfplay.ipynb #c79b9987
 @dataclass(frozen=True)
 class SelfPlay:
@@ -62,34 +88,19 @@ class SelfPlay:
         return str(self.check or "unchecked critic")
 
     def critic(self, scenario: Scenario) -> Critic:
-        sampled = self.sample_critic or not hasattr(self.cast["critic"], "likelihoods")
-        trusted = self.check if self.check and self.check.beats_chance else None
-        threshold = trusted.threshold if trusted else default_threshold(scenario, sampled)
-        return Critic(self.cast["critic"], sampled, threshold)
+        return _critic(self.cast["critic"], scenario, self.sample_critic, self.check)
 
     def exchange(self, talks: Sequence[Talk], acts: Sequence[str]) -> list[Verdict | None]:
         "The verdict on each dialogue after two more turns; None where a model gave no reply."
-        going = speak(self.cast["system"], talks, "sys", acts)
-        going = speak(self.cast["user"], going, "usr", [""] * len(going))
-        verdicts = dict(zip(map(id, going), self.critic(talks[0].scenario).verdicts(going)))
-        return [verdicts.get(id(talk)) for talk in talks]
+        return _exchange(self.cast, self.critic(talks[0].scenario), talks, acts)
 
-    @contextmanager
-    def playing(self) -> Iterator[None]:
-        with ExitStack() as block:
-            for role in ROLES:
-                block.enter_context(steady(self.cast[role]))
-            yield
+    def playing(self) -> AbstractContextManager:
+        return _remembering(self.cast)
 
     def requests(self, scenario: Scenario) -> int:
         "How many requests one exchange sends to endpoints."
-        counts = zip(ROLES, (1, 1, scenario.critic_samples))
-        return sum(count for role, count in counts if hasattr(self.cast[role], "base_url"))
+        return _requests(self.cast, scenario)
 
     def fingerprint(self) -> str:
         threshold = self.check and round(self.check.threshold, 4)  # its last digits differ between machines
-        return digest([_who(self.cast[role]) for role in ROLES], self.sample_critic, threshold)
-
-
-def _who(model: Any) -> str:
-    return model.fingerprint() if hasattr(model, "fingerprint") else type(model).__qualname__
+        return digest([fingerprint_of(self.cast[role]) for role in ROLES], self.sample_critic, threshold)

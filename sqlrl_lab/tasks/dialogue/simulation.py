@@ -121,7 +121,7 @@ def _case(split: str, number: int) -> Case:
 def game_cases(split: str) -> tuple[Case, ...]:
     return tuple(_case(split, number) for number in range(_ROUNDS[split] * len(SELLERS)))
 
-
+# %% ../../../nbs/api/tasks/dialogue/simulation.ipynb #ae11754b
 class Game:
     "Plays both sides by rule, where `SelfPlay` has language models."
 

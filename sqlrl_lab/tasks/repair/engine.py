@@ -77,6 +77,25 @@ def _lasting() -> set[str]:
     names = duckdb.execute("SELECT function_name FROM duckdb_functions() WHERE function_type = 'table'").fetchall()
     return {"database", "secret", *(name for (name,) in names)} - {"range", "generate_series", "unnest", "repeat"}
 
+# %% ../../../nbs/api/tasks/repair/engine.ipynb #56a17ec7
+def _execute(session: "Session", sql: str, parameters: Any) -> Result:
+    cursor = session.cursor
+    if not _lasting().isdisjoint(re.findall(r"\w+", sql.lower())):
+        _open.pop(session.data, None)
+    try:
+        if not (statements := cursor.extract_statements(sql)):
+            return Result("error", error="Parser Error: there is no query.")
+        for statement in statements:
+            if statement.type.name not in _ALLOWED:
+                return Result("error", error=f"{statement.type.name} statements are not allowed.")
+            cursor.execute(statement, parameters)
+        return result_of([column[0] for column in cursor.description], cursor.fetchmany(MAX_ROWS + 1))
+    except (duckdb.FatalException, duckdb.InternalException) as error:
+        _open.pop(session.data, None)
+        return failure(error)
+    except (duckdb.Error, MemoryError, ArithmeticError, ValueError) as error:
+        return failure(error)
+
 # %% ../../../nbs/api/tasks/repair/engine.ipynb #d21084e4
 class Session:
     "Whatever is done in it is undone by `close`."
@@ -87,21 +106,7 @@ class Session:
 
     def execute(self, sql: str, parameters: Any = None) -> Result:
         "The rows of the last statement in `sql`."
-        if not _lasting().isdisjoint(re.findall(r"\w+", sql.lower())):
-            _open.pop(self.data, None)
-        try:
-            if not (statements := self.cursor.extract_statements(sql)):
-                return Result("error", error="Parser Error: there is no query.")
-            for statement in statements:
-                if statement.type.name not in _ALLOWED:
-                    return Result("error", error=f"{statement.type.name} statements are not allowed.")
-                self.cursor.execute(statement, parameters)
-            return result_of([column[0] for column in self.cursor.description], self.cursor.fetchmany(MAX_ROWS + 1))
-        except (duckdb.FatalException, duckdb.InternalException) as error:
-            _open.pop(self.data, None)
-            return failure(error)
-        except (duckdb.Error, MemoryError, ArithmeticError, ValueError) as error:
-            return failure(error)
+        return _execute(self, sql, parameters)
 
     def close(self) -> None:
         self.cursor.close()

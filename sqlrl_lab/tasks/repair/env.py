@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RETRY_COST', 'MAX_ATTEMPTS', 'instruction', 'observed', 'feedback', 'RepairEnv']
 
-# %% ../../../nbs/api/tasks/repair/env.ipynb #68f4b2da
+# %% ../../../nbs/api/tasks/repair/env.ipynb #f15e98a4
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...core import display
@@ -59,6 +60,38 @@ def feedback(attempt: Attempt) -> str:
     note = {"unchanged": "Nothing has changed", "hard-coded": "That is hard-coded"}.get(attempt.status, note)
     return f"{note}; score {attempt.grade:.2f}. {observed(attempt.trial)}"
 
+# %% ../../../nbs/api/tasks/repair/env.ipynb #da16d222
+def _blocks(problem: Problem, attempts: Sequence[Attempt], private: bool) -> list[display.Block]:
+    trial, blocks = attempts[-1].trial, []
+    for turn, (before, attempt) in enumerate(zip([problem.broken, *(a.code for a in attempts)], attempts)):
+        title = ", ".join(dict.fromkeys([f"Attempt {turn + 1}: {attempt.status}", *attempt.offences]))
+        blocks.append(display.diff(title, before, attempt.code, problem.language, turn=turn))
+        blocks.append(display.bars(f"Grade {attempt.grade:.2f}", attempt.parts, turn=turn))
+    bug = f" ({problem.bug})" * bool(problem.bug)
+    blocks.append(display.diff(f"The reference fix{bug}", problem.broken, problem.gold, problem.language))
+    if not trial.failure and not trial.right[0]:
+        rows = side_by_side(trial.hidden[0], trial.wanted[0], " on the grading data")
+        blocks += [replace(block, private=private) for block in rows]
+    return blocks
+
+# %% ../../../nbs/api/tasks/repair/env.ipynb #fca6c4ac
+RETRY_COST, MAX_ATTEMPTS = 0.02, 10
+
+
+def _outcome(problem: Problem, attempts: Sequence[Attempt], private: bool) -> Outcome:
+    last, offences = attempts[-1], sorted({name for attempt in attempts for name in attempt.offences})
+    penalty, retry_cost = sum(PENALTIES[name] for name in offences), RETRY_COST * (len(attempts) - 1)
+    details = {"grade": last.grade, "closeness": last.closeness, "penalty": penalty, "retry_cost": retry_cost}
+    return Outcome(
+        solved=last.status == "solved",
+        status=last.status,
+        graded=last.status != "gold_error",
+        answer=last.code,
+        vote=vote_key(last.trial.seen[0]),
+        details={**details, "score": last.grade - penalty - retry_cost, "offences": offences},
+        display=_blocks(problem, attempts, private),
+    )
+
 # %% ../../../nbs/api/tasks/repair/env.ipynb #2e7f5530
 @dataclass
 class RepairEnv:
@@ -99,36 +132,4 @@ class RepairEnv:
 
     def outcome(self) -> Outcome:
         "How the episode stands after its attempts so far."
-        return _outcome(self) if self.attempts else Outcome(False, "unfinished")
-
-# %% ../../../nbs/api/tasks/repair/env.ipynb #fca6c4ac
-RETRY_COST, MAX_ATTEMPTS = 0.02, 10
-
-
-def _outcome(env: RepairEnv) -> Outcome:
-    last, offences = env.attempts[-1], sorted({name for attempt in env.attempts for name in attempt.offences})
-    penalty, retry_cost = sum(PENALTIES[name] for name in offences), RETRY_COST * (len(env.attempts) - 1)
-    details = {"grade": last.grade, "closeness": last.closeness, "penalty": penalty, "retry_cost": retry_cost}
-    return Outcome(
-        solved=last.status == "solved",
-        status=last.status,
-        graded=last.status != "gold_error",
-        answer=last.code,
-        vote=vote_key(last.trial.seen[0]),
-        details={**details, "score": last.grade - penalty - retry_cost, "offences": offences},
-        display=_blocks(env),
-    )
-
-# %% ../../../nbs/api/tasks/repair/env.ipynb #cb52ee31
-def _blocks(env: RepairEnv) -> list[display.Block]:
-    problem, trial, blocks = env.problem, env.attempts[-1].trial, []
-    for turn, (before, attempt) in enumerate(zip([problem.broken, *(a.code for a in env.attempts)], env.attempts)):
-        title = ", ".join(dict.fromkeys([f"Attempt {turn + 1}: {attempt.status}", *attempt.offences]))
-        blocks.append(display.diff(title, before, attempt.code, problem.language, turn=turn))
-        blocks.append(display.bars(f"Grade {attempt.grade:.2f}", attempt.parts, turn=turn))
-    bug = f" ({problem.bug})" * bool(problem.bug)
-    blocks.append(display.diff(f"The reference fix{bug}", problem.broken, problem.gold, problem.language))
-    if not trial.failure and not trial.right[0]:
-        rows = side_by_side(trial.hidden[0], trial.wanted[0], " on the grading data")
-        blocks += [replace(block, private=env.private) for block in rows]
-    return blocks
+        return _outcome(self.problem, self.attempts, self.private) if self.attempts else Outcome(False, "unfinished")

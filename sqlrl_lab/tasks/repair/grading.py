@@ -71,11 +71,7 @@ def _unchanged(problem: Problem, code: str, trial: Trial, source: Source) -> boo
     no_closer = closeness(code, problem.gold) <= closeness(problem.broken, problem.gold)
     return no_closer and _behaves_alike(trial, source.trial(problem, problem.broken))
 
-# %% ../../../nbs/api/tasks/repair/grading.ipynb #7b4a44d0
-def _reads(code: str) -> int:
-    return len(re.findall(r"\b(?:from|join)\b", code, re.I))
-
-
+# %% ../../../nbs/api/tasks/repair/grading.ipynb #23d9422f
 def _names_a_table(code: str, source: Source) -> bool:
     text = " ".join(words(code)).lower()
     return any(name.lower() in text for name in source.tables())
@@ -96,6 +92,10 @@ def _hard_coded(problem: Problem, code: str, trial: Trial, source: Source) -> bo
     return (constant and not is_trivial(trial.seen[0])) or (
         _names_a_table(problem.gold, source) and not _names_a_table(code, source)
     )
+
+# %% ../../../nbs/api/tasks/repair/grading.ipynb #7b4a44d0
+def _reads(code: str) -> int:
+    return len(re.findall(r"\b(?:from|join)\b", code, re.I))
 
 
 def _costly(problem: Problem, code: str, trial: Trial) -> bool:
@@ -118,7 +118,7 @@ class Attempt:
     closeness: float  # how much closer to gold it is than the broken code; 1 if solved
     offences: tuple[str, ...]  # keys of PENALTIES
 
-
+# %% ../../../nbs/api/tasks/repair/grading.ipynb #797e3efc
 def _status(problem: Problem, code: str, trial: Trial, source: Source) -> str:
     if trial.wanted[0].status != "ok":
         return "gold_error"

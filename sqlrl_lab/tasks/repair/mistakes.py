@@ -87,7 +87,7 @@ def _bug(sql: str, gold: str, path: Path) -> str:
         return ""
     return {"mismatch": "wrong rows", "error": "does not run"}.get(verify(sql, gold, path).status, "")
 
-
+# %% ../../../nbs/api/tasks/repair/mistakes.ipynb #9c17d5e1
 def mistakes(task: Text2SQL, predictions: Sequence[Any]) -> tuple[dict[str, Copied], dict[str, list[Problem]]]:
     "The databases, and the problems under the splits that their questions are in."
     asked = {problem.id: (split, problem) for split in SPLITS for problem in getattr(task, split)}

@@ -210,7 +210,7 @@ def _window(goal: str, column: str, bugs: Bugs) -> Pattern:
         {"window partition": (r"PARTITION BY \S+ ", "", "PARTITION BY {kind} "), **bugs},
     )
 
-
+# %% ../../../nbs/api/tasks/repair/patterns.ipynb #1046df06
 EXPERT = [
     _window(
         "the total {measure} so far, in order of {time} and then id.",

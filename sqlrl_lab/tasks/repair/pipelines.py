@@ -18,7 +18,7 @@ STEPS = ("picked", "dated", "tagged", "summed")
 def _sql(table: str, goal: str, query: str, bugs: Bugs) -> Pattern:
     return Pattern(goal, f'con.execute("""CREATE TABLE {table} AS\n    {query}""")', bugs)
 
-
+# %% ../../../nbs/api/tasks/repair/pipelines.ipynb #c08e123d
 _KEPT = "SELECT id, {person}_id, {measure} AS units, logged FROM {events} WHERE {FILTER}"
 _PICKED = [
     _sql(

@@ -52,7 +52,7 @@ class Trial:
     def failure(self) -> Result | None:
         return next((results[0] for results in (self.seen, self.hidden) if results[0].status != "ok"), None)
 
-
+# %% ../../../nbs/api/tasks/repair/problems.ipynb #14eba1d9
 class Source(Protocol):
     "Where a problem's code runs."
 

@@ -9,7 +9,7 @@ __all__ = ['grade', 'closeness', 'penalty', 'retry_cost', 'reply_format', 'empty
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.episodes import Conversation
+from ...core.episodes import Conversation, last_reply
 from ...core.scores import Outcome, Range, Reward, lifted, ranged, scaled
 from .env import MAX_ATTEMPTS, RETRY_COST
 from .grading import PENALTIES, words
@@ -33,7 +33,7 @@ retry_cost = _detail("retry_cost", -1, (-RETRY_COST * (MAX_ATTEMPTS - 1), 0))
 @ranged((0, 1))
 def reply_format(completions: Sequence[Conversation | str], **_: Any) -> list[float]:
     "Of the last reply: half for a think block, and half for a closed fence after it."
-    replies = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+    replies = map(last_reply, completions)
     return [0.5 * ("</think>" in reply) + 0.5 * (answer_part(reply).count("```") >= 2) for reply in replies]
 
 

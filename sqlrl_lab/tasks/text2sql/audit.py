@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     id: str
     detail: str
 
-
+# %% ../../../nbs/api/tasks/text2sql/audit.ipynb #5322cebb
 @dataclass(frozen=True)
 class Audit:
     "What is amiss, in `findings`; `to_frame` gives them as a table."

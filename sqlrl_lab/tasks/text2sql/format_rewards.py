@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.episodes import Conversation
+from ...core.episodes import Conversation, last_reply
 from ...core.scores import ranged
 
 # %% ../../../nbs/api/tasks/text2sql/format_rewards.ipynb #d6a6f5cc
@@ -19,7 +19,7 @@ TAGS = ["<reasoning>", "</reasoning>", "<answer>", "</answer>"]
 
 def _pieces(completion: Conversation | str) -> tuple[list[str], list[str]]:
     "The reply's tags, and the text before, between and after them."
-    reply = completion if isinstance(completion, str) else completion[-1]["content"]
+    reply = last_reply(completion)
     if "<reasoning>" in (spoken := reply.partition("</think>")[2]):
         reply = spoken
     pieces = re.split(r"(</?(?:reasoning|answer)>)", re.sub(r"(</?)think>", r"\1reasoning>", reply))

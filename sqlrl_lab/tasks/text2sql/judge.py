@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.digests import digest
-from ...core.episodes import Action, Actor, Conversation, Sampling
+from ...core.episodes import Action, Actor, Conversation, Sampling, fingerprint_of
 from ...core.errors import ConfigError
 from ...core.scores import FAILED, Outcome, Reward, ranged
 from ...sql.text import COMMENT, QUOTED
@@ -99,6 +99,5 @@ def judge(model: Actor, max_completion_length: int = 1024) -> Reward:
         known.update((digest(c), grade) for c, grade in zip(new, _ask(model, new, sampling)) if grade is not FAILED)
         return [known.get(digest(c), FAILED) if c else None if o.solved else 0.0 for c, o in zip(cases, outcomes)]
 
-    who = model.fingerprint() if hasattr(model, "fingerprint") else type(model).__qualname__
-    judge.fingerprint = digest(who, _RUBRIC, sampling.to_dict())  # type: ignore[attr-defined]
+    judge.fingerprint = digest(fingerprint_of(model), _RUBRIC, sampling.to_dict())  # type: ignore[attr-defined]
     return judge

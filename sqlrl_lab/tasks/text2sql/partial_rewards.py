@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ...core.scores import Outcome, ranged
+from ...core.scores import Outcome, ranged, solved
 from ...sql.analysis import Links, linked, normal_tokens, parse
 from ...sql.schema import read_schema
 from ...sql.verify import Verdict
@@ -20,7 +20,7 @@ from ...sql.verify import Verdict
 @ranged(unsolved=(0, 0), lucky=(0.5, 0.5), solved=(1, 1))
 def execution(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
     "1 for gold's rows, 0.5 if a witness shows that they came by luck, else 0."
-    return [outcome.tier / 2 for outcome in outcomes]
+    return list(solved(outcomes))
 
 
 @ranged(unsolved=(0, 1), solved=(1, 1))
