@@ -18,9 +18,9 @@ from ...sql.verify import Verdict
 
 # %% ../../../nbs/api/tasks/text2sql/partial_rewards.ipynb #b94d2939
 @ranged(unsolved=(0, 0), lucky=(0.5, 0.5), solved=(1, 1))
-def execution(outcomes: Sequence[Outcome], **_: Any) -> list[float]:
+def execution(outcomes: Sequence[Outcome], **_: Any) -> Sequence[float | None]:
     "1 for gold's rows, 0.5 if a witness shows that they came by luck, else 0."
-    return list(solved(outcomes))
+    return solved(outcomes)
 
 
 @ranged(unsolved=(0, 1), solved=(1, 1))
