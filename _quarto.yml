@@ -12,8 +12,12 @@ format:
     toc: true
     html-math-method: mathml
     code-overflow: wrap
+    fontsize: 15px
+    tbl-colwidths: false
     grid:
-      body-width: 1000px
+      body-width: 1060px
+      sidebar-width: 280px
+      margin-width: 200px
 
 website:
   title: sqlrl_lab
@@ -21,7 +25,7 @@ website:
   sidebar:
     style: docked
     search: true
-    collapse-level: 1
+    collapse-level: 2
     contents:
       - text: Quickstart
         href: index.ipynb
