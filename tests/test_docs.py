@@ -25,7 +25,9 @@ def test_links_lead_to_files():
     texts = {path: "\n".join(cells(path, "markdown")) for path in NOTEBOOKS}
     texts |= {path: path.read_text(encoding="utf-8") for path in ROOT.glob("*.md")}
     links = [(path, link) for path, text in texts.items() for link in re.findall(r"\]\(([\w./-]+)[#)]", text)]
-    assert links and not [(str(path), link) for path, link in links if not (path.parent / link).exists()]
+    broken = [f"{path.relative_to(ROOT)}: {link}" for path, link in links if not (path.parent / link).exists()]
+    assert links
+    assert not broken
 
 
 def test_a_page_has_its_exported_source_and_no_hidden_cell(tmp_path):
