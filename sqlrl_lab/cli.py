@@ -11,6 +11,7 @@ import json
 import pkgutil
 import sys
 from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ def named_task(name: str) -> Any:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"Cannot find the task {name!r}: {error}.") from error
+    if callable(found) and any(
+        p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in signature(found).parameters.values()
+    ):
+        raise ConfigError(f"{name} needs arguments. Name a task, or something that makes one without any.")
     task = found() if callable(found) else found
     if not isinstance(task, lab.Task):
         raise ConfigError(f"{name} is not a lab.Task, and does not make one.")
@@ -58,6 +63,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
 def _task(args: argparse.Namespace) -> Any:
     if args.mini_dev and not args.bird:
         raise ConfigError("--mini-dev goes with --bird ROOT.")
+    if getattr(args, "roles", ()) and not args.dialogue:
+        raise ConfigError("--roles goes with --dialogue NAME ROOT.")
     if (args.task or args.dialogue) and args.resplit is not None:
         raise ConfigError("--resplit goes with text-to-SQL data, not with --task or --dialogue.")
     if args.task:
@@ -110,6 +117,8 @@ def _local(args: argparse.Namespace) -> Any:
 
 
 def _eval(args: argparse.Namespace) -> None:
+    if args.url and args.checkpoint:
+        raise ConfigError("--checkpoint goes with a run, not with --url.")
     task = _with_predictions(_task(args)) if args.predictions else _task(args)
     if args.predictions:
         if args.split != "test" or args.limit:

@@ -13,6 +13,7 @@ import sqlrl_lab as lab
 from sqlrl_lab.core.calls import Call, call_text, read_calls
 from sqlrl_lab.core.episodes import Action, said
 from sqlrl_lab.core.tools import ToolEnv, ToolError, tool, tool_schemas
+from sqlrl_lab.models.draw import Replies
 from sqlrl_lab.models.tree import build_tree
 from sqlrl_lab.training.objectives import actions_of
 from sqlrl_lab.training.rollout import rollout
@@ -187,3 +188,18 @@ def test_other_spellings_of_a_call(reply):
 
 def test_a_thought_that_the_template_opened_may_close_in_the_middle_of_a_line():
     assert list(read_calls("I could write\nnote(1)\nbut will not.</think>stop()")) == [Call("stop", [])]
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "cut_off", "notes"),
+    [("qwen3_5_think", "Perhaps\nnote(1)\nor", True, []), ("qwen3_5_think", "Hm.</think>\nnote(1)\nor", True, [1]),
+     ("qwen3_5_think", "note(1)", False, [1]), ("qwen2_5", "Perhaps\nnote(1)\nor", True, [1])],
+)  # fmt: skip
+def test_a_cut_off_thought_that_the_template_opened_calls_nothing(template, reply, cut_off, notes):
+    chat, env = with_template(template).chat, Notes("a")
+    ids = [*chat.spell(reply), *chat.ends[: not cut_off]]
+    replies = Replies(chat, chat.encode([env.reset()]), lab.Sampling(max_completion_length=len(ids)), [0])
+    for token in ids:
+        replies.record(np.array([0]), np.array([token]), np.zeros(1), np.zeros(1))
+    env.step(replies.action(0).text)
+    assert list(env.notes) == notes

@@ -43,6 +43,7 @@ from ..training.start import Engine
 _ONLY: dict[str, list[Any]] = {
     "prompt_sampling": ["shuffle"],
     "num_mini_batches": [1],
+    "prompts_together": [1, None],
     "optim": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
 }
 _TAKEN = (
@@ -61,9 +62,10 @@ def _check(policy: Any, algorithm: Any, args: Mapping[str, Any]) -> None:
     for name, allowed in _ONLY.items():
         if (value := getattr(algorithm, name)) not in allowed:
             raise ConfigError(f'engine="trl" cannot honour {name}={value!r}. Use {allowed[0]!r}, or our own engine.')
+    known = _trl_names()
     for name in args:
-        if name not in _trl_names():
-            raise unknown("TRL setting", name, _trl_names())
+        if name not in known:
+            raise unknown("TRL setting", name, known)
         if name.startswith(_TAKEN):
             raise ConfigError(f"trl_args cannot hold {name}, which lab.train sets from the algorithm and the policy.")
 

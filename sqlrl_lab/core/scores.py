@@ -29,7 +29,7 @@ class Outcome:
     answer: str = ""  # what was read out of the reply
     vote: Hashable = None  # equal for answers that agree; None abstains
     details: Mapping[str, Any] = field(default_factory=dict)  # passed on to rewards, by name
-    display: Sequence[Block] = ()
+    display: Sequence[Block] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for name, kind in {"solved": bool, "lucky": bool, "graded": bool, "status": str, "answer": str}.items():

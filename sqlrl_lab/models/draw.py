@@ -79,4 +79,6 @@ class Replies:
         ids, logprobs = (x[i, : self.length[i]].tolist() for x in (self.ids, self.logprobs))
         finish = "stop" if self.stopped[i] else "length" if ids else "overflow"
         text = self.chat.decode(ids, self.sampling.stop)
+        if finish == "length" and "</think>" not in text:  # the text must show a thought that the prompt opened
+            text = "<think>" * self.chat.decode(self.prompts[i][-16:]).rstrip().endswith("<think>") + text
         return Action(text, self.prompts[i], ids, logprobs, float(self.entropy[i]), finish, values=self.values[i])

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from ..core.digests import digest
 from ..core.files import atomic
 from ..core.settings import settings
+from .loading import no_progress_bars
 
 # %% ../../nbs/api/models/tiny.ipynb #96cf7557
 _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
@@ -66,7 +67,7 @@ def tiny_model(architecture: str = "llama", **config: Any) -> Path:
     folder = settings().cache_dir / "models" / f"tiny-{architecture}-{digest(config)}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            with torch.random.fork_rng(devices=[]), atomic(folder) as draft:
+            with torch.random.fork_rng(devices=[]), atomic(folder) as draft, no_progress_bars():
                 torch.default_generator.manual_seed(0)
                 family = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
                 family.from_config(AutoConfig.for_model(architecture, **config)).save_pretrained(draft)

@@ -59,11 +59,11 @@ def _forward(model: PreTrainedModel, tree: Tree, nodes: range, trunks: list[Piec
     return piece
 
 # %% ../../nbs/api/models/walk.ipynb #b38e30fd
-def walk(model: PreTrainedModel, tree: Tree, budget: int, keep_key_values: bool = False) -> Iterator[Piece]:
+def walk(model: PreTrainedModel, tree: Tree, budget: int) -> Iterator[Piece]:
     trunks: list[Piece] = []
     for nodes in pieces(tree, budget):
         is_trunk = bool(tree.end[nodes.start] > nodes.stop)
-        trunks.append(_forward(model, tree, nodes, list(trunks), keep=is_trunk or keep_key_values))
+        trunks.append(_forward(model, tree, nodes, list(trunks), keep=is_trunk))
         yield trunks[-1]
         while trunks and tree.end[trunks[-1].nodes.start] <= nodes.stop:
             trunks.pop().seam.close()

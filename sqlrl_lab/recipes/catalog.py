@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # the command's help lists the recipes, and must not wait for
 # Each recipe's module in this folder, and the function there that gives its sizes.
 RECIPES = {
     "demo": ("text2sql", "demo"),
+    "spider": ("text2sql", "spider"),
     "grpo-bird": ("text2sql", "grpo_bird"),
     "ppo-spider": ("text2sql", "ppo_spider"),
     "ppdpp": ("dialogue", "sizes"),

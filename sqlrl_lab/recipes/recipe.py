@@ -18,10 +18,12 @@ from pydantic import PositiveFloat, PositiveInt
 
 from ..bridges.trl_engine import choose_engine
 from ..core.behaviour import behaviour
+from ..core.checkpoints import is_run
 from ..core.config import Config
 from ..core.digests import digest
 from ..core.episodes import Actor
-from ..core.errors import ConfigError, unknown
+from ..core.errors import ConfigError, RunError, unknown
+from ..core.files import check_writable
 from ..core.scores import Reward
 from ..core.settings import settings
 from ..core.task import Task
@@ -36,6 +38,7 @@ from ..training.algorithm import Algorithm, OnPolicy
 from ..training.evaluation import fit_task, subset
 from ..training.processes import is_main, on_main
 from ..training.sft import SFT
+from ..training.start import trainable
 from ..views.compare import Comparison, compare
 from ..workbench import evaluate, train
 
@@ -210,8 +213,11 @@ def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: 
 
 
 def _run(recipe: Recipe, task: Task, out: Path, progress: bool) -> Result:
+    if is_run(out):
+        raise RunError(f"{out} is a run. A recipe needs a folder of its own, and puts a run for each stage in it.")
+    check_writable(out / "reports" / "new")
     policy, planned, tested = recipe.load_policy(task), recipe.stages(task), recipe.evaluated_on(task)
-    planned[0][0].trainable()  # a task with nothing to train on fails now, not after an evaluation
+    trainable(planned[0][0])  # a task with nothing to train on fails now, not after an evaluation
     choose_engine(recipe.engine, policy, *planned[-1], recipe.trl_args or {})  # as does a setting that it refuses
     runs, before = dict[str, Run](), recipe.baselines(task, policy)
     reports = {name: kept_report(recipe, actor, tested, out, progress) for name, actor in before.items()}

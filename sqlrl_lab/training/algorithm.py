@@ -30,7 +30,7 @@ Tracker = Literal["tensorboard", "wandb"]
 class Algorithm(Config):
     max_steps: Annotated[int, Field(gt=0, lt=10**7)] = 100
     prompts_per_step: PositiveInt = 8
-    prompts_together: PositiveInt = 4  # drawn from one database at a time, so that they share its schema
+    prompts_together: PositiveInt | None = None  # drawn from one database, to share its schema; by default 4
     seed: int = 0
 
     learning_rate: PositiveFloat = 1e-4
@@ -96,6 +96,10 @@ class OnPolicy(Algorithm):
         episodes = rollout(learner, task, problems, sampling, self.num_generations, key=(self.seed, step))
         score_episodes(task, episodes, rewards, self.reward_weights)
         return episodes
+
+    def __post_init__(self) -> None:
+        if self.prompt_sampling == "teaching" and (self.prompts_together or 1) > 1:
+            raise ValueError('prompt_sampling="teaching" draws problems one by one. Leave out prompts_together.')
 
     def reply_length(self, task: Task) -> int:
         return self.max_completion_length or task.max_completion_length

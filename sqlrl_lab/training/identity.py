@@ -56,10 +56,8 @@ def run_config(
     splits: Mapping[str, Sequence[Any]],  # the problems that the run uses
 ) -> dict[str, Any]:
     data = {split: task.fingerprint(problems) for split, problems in splits.items() if problems}
-    chosen = {name: value for name, value in algorithm.to_dict().items() if name != "report_to"}
-    if len(set(map(task.topic, splits["train"]))) == 1 or chosen.get("prompt_sampling") == "teaching":
-        chosen["prompts_together"] = 1  # it has no effect
-    chosen = {name: value for name, value in chosen.items() if (name, value) not in _OFF}
+    chosen = {name: value for name, value in algorithm.to_dict().items() if (name, value) not in _OFF}
+    del chosen["report_to"]
     config = {
         "algorithm": {"name": type(algorithm).__name__, **chosen},
         "policy": policy.describe(),

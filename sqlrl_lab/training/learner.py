@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.episodes import Action, Conversation, Sampling, steady
-from ..core.errors import ConfigError, LabError
+from ..core.errors import ConfigError, LabError, RunError
 from ..models.budgets import halve, retrying
 from ..models.layers import checkpointed
 from ..models.loading import require_bitsandbytes
@@ -160,7 +160,10 @@ class Learner:
 
     def restore(self, folder: Path) -> None:
         self.policy.restore(folder)
-        saved = torch.load(folder / "learner.pt", map_location="cpu", weights_only=True)
+        try:
+            saved = torch.load(folder / "learner.pt", map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError) as error:
+            raise RunError(f"The checkpoint {folder} is damaged. Delete it to resume from the one before.") from error
         self.optimizer.load_state_dict(saved["optimizer"])
         self.heads.load_state_dict(saved["heads"])
         self.state = saved["state"]

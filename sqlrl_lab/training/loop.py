@@ -71,7 +71,7 @@ def train_step(job: Job, learner: Learner, step: int) -> tuple[list[Episode], Me
     chosen = (
         by_worth(worth, len(job.train), *which)
         if teaching
-        else shuffled(job.topics, *which, algorithm.prompts_together)
+        else shuffled(job.topics, *which, algorithm.prompts_together or 1)
     )
 
     start, learner.sampling_seconds = time.perf_counter(), 0.0

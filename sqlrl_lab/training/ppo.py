@@ -141,6 +141,7 @@ class PPO(OnPolicy):
     early_stop_kl: PositiveFloat | None = 0.02
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.group_baseline and self.num_generations < 2:
             raise ValueError("group_baseline needs num_generations of 2 or more.")
 

@@ -6,7 +6,6 @@
 __all__ = ['LEAST_WORTH', 'shuffled', 'by_worth', 'new_worth']
 
 # %% ../../nbs/api/training/prompts.ipynb #67df3083
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -20,13 +19,12 @@ from .metrics import groups_of, is_mixed
 @lru_cache(maxsize=2)
 def _order(topics: tuple[str, ...], together: int, seed: int, epoch: int) -> np.ndarray:
     random = np.random.default_rng(seed_of("order", seed, epoch))
-    order, members = random.permutation(len(topics)), defaultdict(list)
-    for i in order:
-        members[topics[i]].append(i)
-    if together == 1 or len(members) == 1:
+    order = random.permutation(len(topics))
+    if together == 1 or len(set(topics)) == 1:
         return order
-    sets = [own[i : i + together] for own in members.values() for i in range(0, len(own), together)]
-    return np.concatenate([sets[i] for i in random.permutation(len(sets))])
+    by_topic = np.array(sorted(order, key=lambda i: topics[i]))
+    sets, rest = np.split(by_topic, [len(order) - len(order) % together])
+    return np.concatenate([random.permutation(sets.reshape(-1, together)).ravel(), rest])
 
 
 def shuffled(topics: tuple[str, ...], size: int, seed: int, step: int, together: int = 1) -> list[int]:

@@ -61,6 +61,7 @@ class REINFORCE(OnPolicy):
     entropy_coef: NonNegativeFloat = 0.01
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.prompts_per_step * self.num_generations < 2:
             raise ValueError("the baseline needs two episodes a step. Raise prompts_per_step or num_generations.")
 

@@ -18,6 +18,7 @@ from ..core.task import Task
 from ..models.weights import Trainable
 from .algorithm import Algorithm, Metrics
 from .learner import Learner
+from .objectives import actions_of
 from .rollout import play
 
 # %% ../../nbs/api/training/sft.ipynb #0b63cb3a
@@ -44,6 +45,6 @@ class SFT(Algorithm):
         return demonstrations(learner.policy, task, problems)
 
     def learn(self, learner: Learner, task: Task, episodes: Sequence[Episode], step: int) -> Metrics:
-        actions = [turn.action for episode in episodes for turn in episode.steps]
+        actions = actions_of(episodes)
         tokens = sum(len(action.ids) for action in actions)
         return learner.update(actions, lambda chunk: {"loss": -chunk.logprobs.sum() / tokens}, step)

@@ -64,7 +64,7 @@ def feedback(attempt: Attempt) -> str:
 def _blocks(problem: Problem, attempts: Sequence[Attempt], private: bool) -> list[display.Block]:
     trial, blocks = attempts[-1].trial, []
     for turn, (before, attempt) in enumerate(zip([problem.broken, *(a.code for a in attempts)], attempts)):
-        title = ", ".join(dict.fromkeys([f"Attempt {turn + 1}: {attempt.status}", *attempt.offences]))
+        title = f"Attempt {turn + 1}: " + ", ".join(dict.fromkeys([attempt.status, *attempt.offences]))
         blocks.append(display.diff(title, before, attempt.code, problem.language, turn=turn))
         blocks.append(display.bars(f"Grade {attempt.grade:.2f}", attempt.parts, turn=turn))
     bug = f" ({problem.bug})" * bool(problem.bug)

@@ -46,7 +46,7 @@ _FILLER = stems("the of and in to by for with on at is are has have total")
 def _values(db: Database, question: str) -> Values:
     index, words, found, start = _index(db), _words(question), defaultdict(list), 0
     marked = _words(" ".join(re.findall(r"""(?<=\w\W)[A-Z]\w*|(?<!\w)['"\u2018\u201c]\w+""", question)))
-    names = stems(" ".join(part.name for table in read_schema(db).tables for part in (table, *table.columns)))
+    names = stems(" ".join(f"{table.name} {c.name}" for table in read_schema(db).tables for c in table.columns))
     while start < len(words):
         spans = (words[start : start + length] for length in range(LONGEST, 0, -1))
         span = next((span for span in spans if span in index), ())
