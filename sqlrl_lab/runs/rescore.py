@@ -8,25 +8,44 @@ __all__ = ['rescore']
 # %% ../../nbs/api/runs/rescore.ipynb #e9a9dcef
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
 
 from ..core.episodes import Episode
 from ..core.errors import DataError
-from ..core.scores import Reward
+from ..core.scores import Reward, Score
 from ..core.task import Task, replay, score_episodes
-from .run import Run
+from .run import Run, shards
+from .search import WHICH
+from .shards import TURN, read_shard
 
 # %% ../../nbs/api/runs/rescore.ipynb #8d3e6edc
-def _episode(task: Task, problem: Any, row: Any) -> Episode:
-    episode = replay(task, problem, [turn["text"] for turn in row.turns])
-    episode.group, episode.sample = row.group, row.sample
-    for i, (step, turn) in enumerate(zip(episode.steps, row.turns)):
-        action = dataclasses.replace(step.action, ids=turn["ids"].tolist())
-        episode.steps[i] = dataclasses.replace(step, observation=list(turn["observation"]), action=action)
+def _episode(task: Task, problem: Any, row: dict[str, Any]) -> Episode:
+    episode = replay(task, problem, [turn["text"] for turn in row["turns"]])
+    episode.group, episode.sample = row["group"], row["sample"]
+    for i, (step, turn) in enumerate(zip(episode.steps, row["turns"])):
+        action = dataclasses.replace(step.action, ids=turn["ids"])
+        episode.steps[i] = dataclasses.replace(step, observation=turn["observation"], action=action)
     return episode
+
+# %% ../../nbs/api/runs/rescore.ipynb #f2c3f615
+_PLAYED = [*WHICH, "problem_id", *(TURN + name for name in ("observation", "text", "ids"))]
+
+
+def _steps(run: Run, step: int | None, split: str) -> Iterator[list[dict[str, Any]]]:
+    for path, steps in shards(run.path, "rollouts").items():
+        if step is None or step in steps:
+            rows = [row for row in read_shard(path, _PLAYED).to_pylist() if row["split"] == split]
+            by_step = groupby(sorted(rows, key=itemgetter(*WHICH)), itemgetter("step"))
+            yield from (list(played) for at, played in by_step if step in (None, at))
+
+
+def _columns(score: Score | None) -> dict[str, float | None]:
+    return {"new_reward": score.total, **{f"new/{name}": part for name, part in score.parts.items()}} if score else {}
 
 # %% ../../nbs/api/runs/rescore.ipynb #fc7d1745
 def rescore(
@@ -37,12 +56,8 @@ def rescore(
     rows, scores = stored.rollouts(step, split), list[dict]()
     if lacking := set(rows.problem_id) - set(problems):
         raise DataError(f"{len(lacking)} problems of the run, such as {min(lacking)}, are not in task.{split}.")
-    for at in rows.step.unique():
-        played = stored.rollouts(int(at), split, full=True).itertuples()
-        episodes = [_episode(task, problems[row.problem_id], row) for row in played]
+    for played in islice(_steps(stored, step, split), rows.step.nunique()):  # the run may have gone on meanwhile
+        episodes = [_episode(task, problems[row["problem_id"]], row) for row in played]
         score_episodes(task, episodes, rewards)
-        for score in (episode.score for episode in episodes):
-            scores.append(
-                {"new_reward": score.total, **{f"new/{k}": v for k, v in score.parts.items()}} if score else {}
-            )
+        scores += [_columns(episode.score) for episode in episodes]
     return rows.join(pd.DataFrame(scores, dtype=float))

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['RULES', 'Verdict', 'side_by_side', 'verify', 'vote_key', 'GoldFacts', 'gold_facts']
 
-# %% ../../nbs/api/sql/verify.ipynb #d5194e0b
+# %% ../../nbs/api/sql/verify.ipynb #5cd6db40
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from hashlib import blake2b
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Literal
 
-from .compare import same_rows, snapped
+from .compare import Rows, same_rows, snapped
 from .execute import Database, DbPath, database, run
 from .official import bird_agrees, spider_agrees, spider_text
 from .sandbox import Result, Status, is_trivial
@@ -61,23 +64,24 @@ class Verdict:
     def _repr_html_(self) -> str:
         return display.to_html(self.blocks())
 
-# %% ../../nbs/api/sql/verify.ipynb #e12a7044
-def _surplus(result: Result, other: Result) -> list[int]:
-    rows, others = snapped(result.rows, other.rows)
+# %% ../../nbs/api/sql/verify.ipynb #35d1664a
+def _surplus(rows: Rows, others: Rows) -> Iterator[int]:
     if same_rows(rows, others):
-        return [i for i, (row, facing) in enumerate(zip(rows, others)) if Counter(row) != Counter(facing)]
-    spare, marked = Counter(others), []
+        yield from (i for i, (row, facing) in enumerate(zip(rows, others)) if Counter(row) != Counter(facing))
+        return
+    spare = Counter(others)
     for i, row in enumerate(rows):
         spare[row] -= 1
         if spare[row] < 0:
-            marked.append(i)
-    return marked
+            yield i
 
 
 def side_by_side(pred: Result, gold: Result, where: str = "", mark: bool = True) -> list[display.Block]:
+    ours, theirs = snapped(pred.rows, gold.rows) if mark else ((), ())
+    sides = [("Predicted rows", pred, _surplus(ours, theirs)), ("Gold rows", gold, _surplus(theirs, ours))]
     return [
-        display.table(title + where, result.columns, result.rows, _surplus(result, other) if mark else ())
-        for title, result, other in [("Predicted rows", pred, gold), ("Gold rows", gold, pred)]
+        display.table(title + where, result.columns, result.rows, islice(marked, display.MAX_ROWS))
+        for title, result, marked in sides
         if result.status == "ok"
     ]
 
@@ -125,20 +129,23 @@ def verify(pred: str, gold: str, db_path: DbPath, rule: str = "strict") -> Verdi
             return Verdict("mismatch", rule, got, wanted, witness)
     return Verdict("match" if same else "mismatch", rule, got, wanted)
 
-# %% ../../nbs/api/sql/verify.ipynb #b828652d
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        value = value if value.is_integer() else float(f"{round(value, 12):.9g}")
-        return repr(int(value) if value.is_integer() else value)
-    return repr(value)
+# %% ../../nbs/api/sql/verify.ipynb #0b78944d
+def _number(value: object) -> int:
+    if isinstance(value, float) and not value.is_integer():
+        value = float(f"{round(value, 12):.9g}")
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=7).digest())
 
 
 def vote_key(result: Result) -> str | None:
     "Equal for results that hold the same rows, in any order of rows and columns. None if the query failed."
     if result.status != "ok":
         return None
-    rows = [[_cell(value) for value in row] for row in result.rows]
-    return digest(len(result.columns), sorted(map(sorted, rows)), sorted(map(sorted, zip(*rows))))
+    cells, width = list(chain.from_iterable(result.rows)), len(result.columns)
+    numbers = {value: _number(value) for value in set(cells)}
+    columns = [list(map(numbers.__getitem__, cells[i::width])) for i in range(width)]
+    return digest(sorted(map(sum, columns)), hash(tuple(sorted(map(sum, zip(*columns))))))
 
 # %% ../../nbs/api/sql/verify.ipynb #1060cc09
 @dataclass(frozen=True)
