@@ -217,3 +217,11 @@ def test_ten_thousand_bad_queries_leave_no_trace(db, limits):
 
     (before, memory), (after, later) = state_after(range(300)), state_after(range(300, 1300))
     assert after == before and later - memory < 2 << 20
+
+
+def test_large_results_do_not_push_out_small_ones(db):
+    small = run("SELECT 7", db)
+    for n in range(12):
+        large = run(f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT {n} FROM n LIMIT 50000) SELECT i FROM n", db)
+        assert len(large.rows) == 50000
+    assert run("SELECT 7", db) is small

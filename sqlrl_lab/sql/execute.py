@@ -143,14 +143,14 @@ class Memo:
         self.weight += weight
         return value
 
-# %% ../../nbs/api/sql/execute.ipynb #58dbcad6
-_results, _failures = Memo(128 << 20), Memo(2 << 20)
+# %% ../../nbs/api/sql/execute.ipynb #6c6fec78
+_results, _large, _failures = Memo(32 << 20), Memo(32 << 20), Memo(2 << 20)
 
 
 def forget() -> None:
     "Drop the remembered results and close the idle connections."
-    _results.clear()
-    _failures.clear()
+    for memo in (_results, _large, _failures):
+        memo.clear()
     close_idle()
 
 
@@ -163,9 +163,11 @@ def run(sql: str, db_path: DbPath) -> Result:
     "The result of `sql` on the SQLite file at `db_path`, read-only and under the limits in the settings."
     db, limits = database(db_path), settings()
     key = sql, db, limits.query_timeout, limits.max_rows, limits.max_value_bytes
-    result, expires = _results.get(key) or _failures.get(key) or (None, 0)
+    result, expires = _results.get(key) or _large.get(key) or _failures.get(key) or (None, 0)
     if result is None or time.time() >= expires:
         expires = int(time.time()) + 1 if reads_clock(sql) else math.inf
         result = run_afresh(sql, db)
-        (_results if result.status == "ok" else _failures).put(key, (result, expires), len(sql) + weight(result))
+        size = len(sql) + weight(result)
+        memo = _failures if result.status != "ok" else _large if size > 1 << 20 else _results
+        memo.put(key, (result, expires), size)
     return result

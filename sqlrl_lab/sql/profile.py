@@ -103,8 +103,8 @@ def _profile(table: Table, columns: list[Column], real: Rows, complete: bool) ->
     with_nulls = [name for name in names if real and None in cells[name]]
     return Profile(rows, complete, values, with_nulls, unique, rare, identity, _clusters(cells, values))
 
-# %% ../../nbs/api/sql/profile.ipynb #30db9f75
-_profiles = Memo(64 << 20)
+# %% ../../nbs/api/sql/profile.ipynb #a321a606
+_profiles = Memo(32 << 20)
 
 
 def profile(db: Database, table: Table) -> Profile:

@@ -168,8 +168,8 @@ def _choose(gold: str, db: Database, plans: list[TablePlan], hints: Hints) -> di
                 kept[recipe], misses, telling = (image, wanted), left, telling + tells
     return kept
 
-# %% ../../nbs/api/sql/witness.ipynb #2578e03e
-_memo = Memo(64 << 20)
+# %% ../../nbs/api/sql/witness.ipynb #8260acea
+_memo = Memo(16 << 20)
 
 
 def _plans(db: Database, tables: dict[str, Table], links: list[Link], hints: Hints) -> list[TablePlan]:
