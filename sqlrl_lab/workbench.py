@@ -99,7 +99,7 @@ def _actor(policy: Actor | str | os.PathLike) -> Any:
 
     return load_policy(policy)
 
-
+# %% ../nbs/api/workbench.ipynb #83833e4e
 def evaluate(
     policy: Actor | str | os.PathLike,  # a policy, an endpoint, or anything that `Policy.load` takes
     task: Task,
@@ -120,10 +120,8 @@ def evaluate(
         raise ConfigError("`samples` and `limit` must be 1 or more.")
     actor = _actor(policy)
     task, temperature = fit_task(task, actor), (0.8 if samples > 1 else 0.0) if temperature is None else temperature
-    problems, drawn = (
-        subset(getattr(task, split), limit),
-        sampling_for(task, actor, temperature=temperature, **sampling),
-    )
+    problems = subset(getattr(task, split), limit)
+    drawn = sampling_for(task, actor, temperature=temperature, **sampling)
     _announce(task, len(problems) * samples)
     report, _ = assess(actor, task, problems, split, drawn, samples, seed, progress)
     if split == "test" and getattr(actor, "run", None) and is_run(actor.run) and is_main():

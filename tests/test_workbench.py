@@ -211,3 +211,13 @@ def test_compare_keeps_other_starts_and_other_questions_apart(tmp_path):
     lab.evaluate(runs[0], task)
     with pytest.warns(UserWarning, match="same weights"):
         assert lab.compare(runs).table.runs.tolist() == [1, 1]
+
+
+def test_the_commands_that_need_no_model_do_not_import_torch(tmp_path):
+    task, predictions = lab.Text2SQL.demo(), tmp_path / "predictions.json"
+    task.write_predictions(predictions, {problem.id: problem.gold for problem in task.test})
+    grpo = lab.GRPO(max_steps=1, prompts_per_step=1, max_completion_length=2)
+    run = lab.train(tiny_policy(), task, grpo, tmp_path / "run", progress=False)
+    calls = f"main(['score', {str(predictions)!r}]), main(['report', {str(run.path)!r}])"
+    code = f"import sys; from sqlrl_lab.cli import main; assert ({calls}) == (0, 0) and 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -36,10 +36,8 @@ class Trend:
 
 
 def trend(metrics: pd.DataFrame, name: str, least: int = 5) -> Trend:
-    values = metrics[name].dropna() if name in metrics else ()
-    if len(values) < least:
+    if name not in metrics or len(values := metrics[name].dropna()) < least:
         return Trend()
-    assert isinstance(values, pd.Series)
     size = int(np.clip(len(values) // 4, least, 50))
     start, end = values.iloc[:size], values.iloc[-size:]
     error = np.sqrt((start.var() + end.var()) / size) if len(values) >= 2 * size else np.inf
@@ -104,7 +102,7 @@ _SPOILT: dict[str, tuple[str, str, dict[str, Any]]] = {
     ),
 }
 
-
+# %% ../../nbs/api/runs/diagnosis.ipynb #8f46b766
 def _spoilt(metrics: pd.DataFrame) -> Iterator[Finding]:
     failed = metrics.filter(regex="^rewards/.*/failed$").columns
     checks = {

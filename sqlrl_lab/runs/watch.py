@@ -39,6 +39,19 @@ _HEAVY = ("observation", "text", "finish", "reward", "ids", "logprobs")  # all b
 _SHOWN = [name for name in SCHEMA.names if name != "turns"] + [TURN + name for name in _HEAVY]
 
 
+def _group(watch: "Watch", key: int) -> list[dict[str, Any]]:
+    tables = [read_shard(path, _SHOWN) for path, steps in watch.shards.items() if step_of(key) in steps]
+    return [row for rows in tables for row in as_dicts(rows.filter(keys(rows) == key))]
+
+
+def _tokenizer(folder: Path) -> Tokenizer | None:
+    path = next(folder.glob("checkpoints/step-*/tokenizer.json"), None)
+    try:
+        return Tokenizer.from_str(path.read_text(encoding="utf-8")) if path else None
+    except Exception as error:  # the library has no error of its own
+        raise RunError(f"{path} is damaged. Was the run only partly copied?") from error
+
+# %% ../../nbs/api/runs/watch.ipynb #4d036c0c
 class Watch:
     def __init__(self, folder: Path):
         self.path, self.listing = folder, dict[str, list[str]]()
@@ -68,8 +81,7 @@ class Watch:
 
     def group(self, key: int) -> list[dict[str, Any]]:
         "The whole rollouts of one group."
-        tables = [read_shard(path, _SHOWN) for path, steps in self.shards.items() if step_of(key) in steps]
-        return [row for rows in tables for row in as_dicts(rows.filter(keys(rows) == key))]
+        return _group(self, key)
 
     @property
     def algorithm(self) -> dict[str, Any]:
@@ -83,11 +95,7 @@ class Watch:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         "The one that was saved with the checkpoints."
-        path = next(self.path.glob("checkpoints/step-*/tokenizer.json"), None)
-        try:
-            return Tokenizer.from_str(path.read_text(encoding="utf-8")) if path else None
-        except Exception as error:  # the library has no error of its own
-            raise RunError(f"{path} is damaged. Was the run only partly copied?") from error
+        return _tokenizer(self.path)
 
 # %% ../../nbs/api/runs/watch.ipynb #b240fff6
 def _listing(folder: Path) -> dict[str, list[str]]:

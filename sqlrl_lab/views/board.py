@@ -34,7 +34,7 @@ def _folders(runs: Any) -> list[Path]:
         raise ConfigError(f"Expected a run, its folder, or a list or dict of them, and got {runs!r:.80}.")
     return [Path(run).expanduser().resolve() for run in listed]
 
-
+# %% ../../nbs/api/views/board.ipynb #dc37a6fe
 class Board:
     def __init__(self, runs: Any, ground: Playground | None = None):
         named = runs.items() if isinstance(runs, Mapping) else [("", runs)]
@@ -53,6 +53,11 @@ class Board:
         "The run that was chosen, or else the last one of RL."
         by_kind = sorted(self.watches.values(), key=lambda watch: "reward" in watch.metrics)
         return self.watches.get(self.view.run, by_kind[-1] if by_kind else None)
+
+    @property
+    def name(self) -> str:
+        "Of that run."
+        return next(name for name, watch in self.watches.items() if watch is self.watch)
 
     def go(self, changes: Mapping[str, Any]) -> None:
         "Change the view or, with `play`, act in the playground."
@@ -90,9 +95,8 @@ def progress(watch: Watch) -> str:
     if step >= steps:
         return f"{what} · {step:,} step" + "s" * (step != 1)
     written = max(path.stat().st_mtime for path in [watch.path / "run.json", *watch.path.glob("metrics")])
-    return (
-        f"{what} · step {step:,} of {steps:,} · last written {time.strftime('%H:%M on %d %b', time.localtime(written))}"
-    )
+    when = time.strftime("%H:%M on %d %b", time.localtime(written))
+    return f"{what} · step {step:,} of {steps:,} · last written {when}"
 
 
 def faults(board: Board) -> Markup:
@@ -114,8 +118,7 @@ def judges(board: Board) -> Markup:
 def head(board: Board) -> Markup:
     watch, tabs, title = board.watch, list[str](), [tag("b", "Playground")]
     if watch:
-        name = next(name for name, found in board.watches.items() if found is watch)
-        chooser = select("run", "", list(board.watches), name) if len(board.watches) > 1 else tag("b", name)
+        chooser = select("run", "", list(board.watches), board.name) if len(board.watches) > 1 else tag("b", board.name)
         title = [chooser, tag("small", progress(watch))]
     if any(board.folders.values()):
         title = title if watch else [tag("b", "No run yet")]

@@ -141,7 +141,7 @@ def _dots(line: Line, limits: Bbox) -> list[Markup]:
 def legend(lines: Sequence[Line]) -> Markup:
     return tag("div.legend", [tag("small", tag("i", style=f"background:{n.colour}"), n.name) for n in lines])
 
-
+# %% ../../nbs/api/views/charts.ipynb #5cbc1804
 def chart(
     title: str,
     lines: Sequence[Line],

@@ -145,7 +145,7 @@ def _update(dashboard: Dashboard) -> bool:
     dashboard.share = share
     return share < 1
 
-
+# %% ../../nbs/api/views/dashboard.ipynb #a98f21b5
 def _follow(reference: weakref.ref[Dashboard], wake: threading.Event) -> None:
     while (dashboard := reference()) is not None and dashboard.comm is not None:
         start, behind, busy = time.thread_time(), dashboard.share < 1, False

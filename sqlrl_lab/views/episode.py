@@ -88,10 +88,8 @@ def _reply(turn: Row, blocks: list[Block], tokenizer: Any) -> Markup:
 def transcript(row: Row, tokenizer: Any = None, waiting: Sequence[Mapping[str, str]] = ()) -> Markup:
     "With a `tokenizer`, replies are shaded. `waiting` are messages that have not been answered yet."
     turns, blocks, tokenizer = row["turns"], blocks_of(row), has_tokens(row) and tokenizer
-    shown, told = (
-        [messages(turns[0]["observation"], unfolded=bool(waiting))],
-        [*(turn["observation"] for turn in turns[1:]), waiting],
-    )
+    shown = [messages(turns[0]["observation"], unfolded=bool(waiting))]
+    told = [*(turn["observation"] for turn in turns[1:]), waiting]
     for at, turn in enumerate(turns):
         reply = _reply(turn, blocks, tokenizer)
         own = [block for block in blocks if block.turn == at]

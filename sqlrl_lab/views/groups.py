@@ -29,27 +29,24 @@ def _range(label: str, *fields: Markup | None) -> Markup:
     return tag("div.range", tag("small", label), tag("div", *fields))
 
 
+def _facets(index: pd.DataFrame, view: View) -> list[Markup]:
+    facets = {name[1:]: _labels(index[name]) for name in index if name.startswith(".")}
+    titles = {name: "Database" if name == "db_id" else name.capitalize() for name in facets}
+    offered = [name for name, labels in facets.items() if len(labels) > 2 or view.facets.get(name)]
+    return [select(f"facets.{name}", titles[name], facets[name], view.facets.get(name, "")) for name in offered]
+
+# %% ../../nbs/api/views/groups.ipynb #b1cdbd46
 def filters(watch: Watch, view: View) -> Markup:
     index, step = watch.index.rows, view.first if view.first == view.last else None
     back, on = (
         None if step is None else button("", arrow, step=max(0, step + by)) for arrow, by in [("←", -1), ("→", 1)]
     )
-    facets = {name[1:]: _labels(index[name]) for name in index if name.startswith(".")}
     fields = [
         _range("Steps", back, entry("first", view.first, "from"), entry("last", view.last, "to"), on),
         select("split", "Split", ["", "train", "valid"], view.split),
         select("status", "Status", _labels(index.status), view.status),
         select("only", "Only", get_args(get_type_hints(Filter)["only"]), view.only),
-        [
-            select(
-                f"facets.{name}",
-                "Database" if name == "db_id" else name.capitalize(),
-                labels,
-                view.facets.get(name, ""),
-            )
-            for name, labels in facets.items()
-            if len(labels) > 2 or view.facets.get(name)
-        ],
+        _facets(index, view),
         _range("Reward", entry("low", view.low, "min"), entry("high", view.high, "max")),
         tag("label.grow", tag("small", "Text"), entry("text", view.text, "in a question or reply", "search")),
         button("link", "Clear", clear=True),
@@ -77,7 +74,7 @@ def _item(samples: pd.DataFrame, chosen: bool) -> Markup:
     )
     return tag("div.item" + ".chosen" * chosen, *body, data_go=go(group=int(first.key)), tabindex=0)
 
-
+# %% ../../nbs/api/views/groups.ipynb #2f803586
 def _listing(index: pd.DataFrame, passes: np.ndarray, keys: np.ndarray, page: int, chosen: int) -> Markup:
     listed = keys[page * PAGE : (page + 1) * PAGE]
     wanted = np.isin(index.key, listed)
@@ -127,7 +124,7 @@ def _history(watch: Watch, view: View) -> Markup:
     head = notice("plain", tag("div", "Following ", tag("b", view.problem), once), button("link", "Stop", problem=""))
     return join([head, None if once else tag("div.charts.low", charts)])
 
-
+# %% ../../nbs/api/views/groups.ipynb #2a68c6b5
 def browser(watch: Watch, view: View) -> Markup:
     (passes, keys), index = matching(watch, view), watch.index.rows
     history = _history(watch, view) if view.problem else None

@@ -86,7 +86,7 @@ def curves(arms: Arms, shown: Watch, smoothing: float, more: bool, linked: bool 
     charts += [one(name) for name in metrics if more and name not in drawn and not name.startswith("time/")]
     return tag("div.charts", charts)
 
-
+# %% ../../nbs/api/views/overview.ipynb #8b16a91e
 def arm_legend(arms: Arms) -> Markup | None:
     names = [name + f" ({len(runs)} runs, lowest to highest)" * (len(runs) > 1) for name, runs in arms.items()]
     lines = [Line(name, pd.Series(), colour) for name, colour in zip(names, cycle(COLOURS))]
@@ -97,6 +97,12 @@ def _tile(title: str, value: str, *notes: str) -> Markup:
     return tag("div.tile", tag("small", title), tag("b", value), [tag("small", note) for note in notes])
 
 
+def _spent(seconds: float) -> str:
+    if seconds > 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds > 120 else f"{seconds:.0f} s"
+
+# %% ../../nbs/api/views/overview.ipynb #52d1ec57
 def tiles(watch: Watch) -> Markup:
     "Where a run stands now, and where it began."
     found, metrics = [], watch.metrics
@@ -111,17 +117,15 @@ def tiles(watch: Watch) -> Markup:
         note = f"{test.low:.0%} to {test.high:.0%}, on {test.count:,} problems"
         found.append(_tile("Test accuracy", f"{test.value:.0%}", note, watch.test.about.get("title", "")))
     if seconds := metrics.filter(regex="^time/").sum().sum():
-        spent = (
-            f"{seconds / 3600:.1f} h"
-            if seconds > 7200
-            else f"{seconds / 60:.0f} min"
-            if seconds > 120
-            else f"{seconds:.0f} s"
-        )
-        found.append(_tile("Training time", spent, f"{figure(seconds / max(1, metrics.index[-1]))} s a step"))
+        found.append(_tile("Training time", _spent(seconds), f"{figure(seconds / max(1, metrics.index[-1]))} s a step"))
     return tag("div.tiles", found)
 
-# %% ../../nbs/api/views/overview.ipynb #56961864
+# %% ../../nbs/api/views/overview.ipynb #d230a54a
+def _table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> Markup:
+    body = [tag("tr", [tag("td", cell) for cell in row]) for row in rows]
+    return tag("table", tag("thead", tag("tr", [tag("th", name) for name in names])), tag("tbody", body))
+
+
 def settings(watches: Mapping[str, Watch], with_task: bool = True) -> Markup:
     configs = [flatten(watch.header.get("config", {})) for watch in watches.values()]
     names = [name for name in dict.fromkeys(name for config in configs for name in config) if name[:5] != "code."]
@@ -131,10 +135,8 @@ def settings(watches: Mapping[str, Watch], with_task: bool = True) -> Markup:
     if len(configs) == 1:
         pairs = [tag("div", tag("small", name), tag("span", value)) for name, value in rows]
         return tag("details", tag("summary", "Settings"), tag("div.pairs", pairs))
-    body = [tag("tr", [tag("td", cell) for cell in row]) for row in rows]
-    head = tag("thead", tag("tr", [tag("th", name) for name in ("", *watches)]))
-    table = tag("div.scroll", tag("table", head, tag("tbody", body))) if body else tag("small", "There are none.")
-    return tag("details", tag("summary", "Settings that differ"), table, open="open" if len(body) <= 12 else None)
+    table = tag("div.scroll", _table(["", *watches], rows)) if rows else tag("small", "There are none.")
+    return tag("details", tag("summary", "Settings that differ"), table, open="open" if len(rows) <= 12 else None)
 
 # %% ../../nbs/api/views/overview.ipynb #1ef47722
 def findings_of(watch: Watch) -> list[Finding]:
@@ -166,9 +168,8 @@ def breakdown(watch: Watch, smoothing: float, link: Callable[[str, dict[str, Any
             ends = trend(shares, line.name, least=1)
             which = {"only" if line.name in ("cut off", "lucky") else "status": line.name}
             name = link(line.name, to | which) if link else line.name
-            cells = [tag("i.key", style=f"background:{line.colour}"), name], f"{ends.start:.0%}", f"{ends.end:.0%}"
-            rows.append(tag("tr", [tag("td", cell) for cell in cells]))
-        head = tag("thead", tag("tr", [tag("th", name) for name in ("kind", "start", "end")]))
+            key = tag("i.key", style=f"background:{line.colour}")
+            rows.append([[key, name], f"{ends.start:.0%}", f"{ends.end:.0%}"])
         drawn = chart(title, lines, smoothing * (split == "train"), percent=True, stacked=True, leads_to=link and to)
-        sections.append(tag("div.breakdown", drawn, tag("table", head, tag("tbody", rows))))
+        sections.append(tag("div.breakdown", drawn, _table(["kind", "start", "end"], rows)))
     return join(sections)

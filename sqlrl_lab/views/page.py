@@ -55,11 +55,10 @@ def _by_folder(board: Board) -> overview.Arms:
 
 
 def _sections(board: Board, watch: Watch, include_data: bool) -> Sequence[Any]:
-    name = next(name for name, found in board.watches.items() if found is watch)
     with_task = include_data or not any(is_private(found.path) for found in board.watches.values())
     arms = board.arms if with_task or "" not in board.folders else _by_folder(board)
     return [
-        tag("header", tag("div.name", tag("b", name), tag("small", progress(watch)))),
+        tag("header", tag("div.name", tag("b", board.name), tag("small", progress(watch)))),
         faults(board),
         judges(board),
         overview.tiles(watch),

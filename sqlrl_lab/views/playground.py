@@ -152,7 +152,7 @@ def _reply_form(ground: Playground) -> Markup:
     )
     return tag("div.compose", box, tag("div.controls", buttons), data_form="on")
 
-
+# %% ../../nbs/api/views/playground.ipynb #435ddeb4
 def playground(ground: Playground, view: View) -> Markup:
     tokenizer = getattr(getattr(ground.actor, "tokenizer", None), "backend_tokenizer", None)
     shading = tokenizer if view.shade else None
