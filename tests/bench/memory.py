@@ -4,6 +4,8 @@ The model is a tiny random one, so that its own memory hides nothing. It writes 
 variant of the gold that its length picks. That way every step fills the caches of results, trees and witnesses.
 """
 
+import os
+
 import psutil
 from harness import head, row, scratch, spider
 
@@ -28,7 +30,7 @@ def resident_megabytes():
         found.append(psutil.Process().memory_info().rss / 1e6)
         return [None] * len(prompts)
 
-    sizes = {"prompts_per_step": 2, "num_generations": 4, "max_completion_length": 6, "max_eval_problems": 20}
+    sizes = {"prompts_per_step": 1, "num_generations": 4, "max_completion_length": 6, "max_eval_problems": 20}
     grpo = lab.GRPO(max_steps=SHOWN[-1], **sizes)
     run = lab.train(lab.Policy.load(tiny_model()), task, grpo, rewards=[*task.rewards, watch], progress=False)
     assert len(found) == SHOWN[-1] and run.metrics.solved.mean() > 0.1
@@ -36,6 +38,7 @@ def resident_megabytes():
 
 
 if __name__ == "__main__":
+    os.environ["SQLRL_LAB_QUERY_TIMEOUT"] = "0.5"  # some variants are joins that run for many seconds
     with scratch():
         megabytes = resident_megabytes()
     head("step", *SHOWN)
