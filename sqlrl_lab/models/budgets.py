@@ -31,8 +31,8 @@ class TokenCost:
     logits: int
 
 
-def token_cost(config: Any, itemsize: int) -> TokenCost:
-    "For a model that computes in numbers of `itemsize` bytes."
+def token_cost(config: Any, itemsize: int, fused: bool = False) -> TokenCost:
+    "For a model that computes in numbers of `itemsize` bytes. A `fused` MLP keeps two wide tensors, not four."
     text = config if config.is_encoder_decoder else config.get_text_config()
 
     def size(name: str, usual: int) -> int:
@@ -42,7 +42,7 @@ def token_cost(config: Any, itemsize: int) -> TokenCost:
     heads = size("num_attention_heads", 1)
     inner, dim = size("intermediate_size", 4 * hidden), size("head_dim", hidden // heads)
     queries, keys = heads * dim, size("num_key_value_heads", heads) * dim
-    activations = itemsize * (5 * hidden + 4 * inner + 4 * queries + 6 * keys) + 8 * hidden
+    activations = itemsize * (5 * hidden + (2 if fused else 4) * inner + 4 * queries + 6 * keys) + 8 * hidden
     return TokenCost(layers, activations, itemsize * hidden, itemsize * layers * 2 * keys, 8 * text.vocab_size)
 
 # %% ../../nbs/api/models/budgets.ipynb #acf0ea2d

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..core.errors import ConfigError
 from ..core.task import Task
+from ..models.attention import TREE_ARCHITECTURES
 from ..models.budgets import token_cost
 from ..models.loading import LoRA, skeleton
 from ..models.logprobs import HEAD_ROWS
@@ -47,7 +48,8 @@ def _counts(model: Any) -> dict[str, int]:
 # %% ../../nbs/api/training/estimate.ipynb #21c0b500
 def _parts(setup: Setup) -> dict[str, float]:
     "Gigabytes."
-    cost, algorithm, base = token_cost(setup.config, setup.itemsize), setup.algorithm, setup.linear + setup.other
+    fused = bool(setup.adapter) and not setup.four_bit and setup.config.model_type in TREE_ARCHITECTURES
+    cost, algorithm, base = token_cost(setup.config, setup.itemsize, fused), setup.algorithm, setup.linear + setup.other
     frozen = setup.other * setup.itemsize + setup.linear * (0.52 if setup.four_bit else setup.itemsize)
     reference = 4 * bool(getattr(algorithm, "beta", 0) or getattr(algorithm, "kl_coef", 0))
     each = 8 + {"adamw": 8, "muon": 4 * bool(algorithm.muon_momentum)}.get(algorithm.optim, 2) + reference
