@@ -90,9 +90,9 @@ class Published:
         return [Action(next(self.replies[str(messages)])) for messages in conversations]
 
 
-@timed("Python", "evaluate **48** questions with a vote of 8 published queries")
+@timed("Python", "evaluate **24** questions with a vote of 8 published queries")
 def voting(scale):
-    return evaluation(Published(task := spider()), task, limit=48 * scale, samples=8)
+    return evaluation(Published(task := spider()), task, limit=24 * scale, samples=8)
 
 
 @timed("Python", "evaluate the tiny model on **5** questions")
@@ -105,10 +105,10 @@ def eval_command(scale):
     return command("eval", tiny_model(), "--spider", spider_times(1), "--limit", 5 * scale)
 
 
-@timed("command", "`train` the tiny model on Spider for **5** GRPO steps, with the `smoke` size's other stages")
+@timed("command", "`train demo --size smoke`, with **5** GRPO steps")
 def train_command(scale):
     changes = "--size", "smoke", "--set", f"rl.max_steps={5 * scale}"
-    return command("train", "demo", *changes, "--spider", spider_times(1), "--out", new_folder())
+    return command("train", "demo", *changes, "--out", new_folder())
 
 
 def solve(task, count):
@@ -149,7 +149,7 @@ def model(endless=True):
 def questions():
     "Questions with prompts of like length, each on another of Spider's training databases."
     task = spider()
-    task.train = list({p.db_id: p for p in task.train if 330 < len(str(task.messages(p))) < 450}.values())
+    task.train = [p for p in {p.db_id: p for p in task.train}.values() if 330 < len(str(task.messages(p))) < 450]
     return task
 
 
@@ -203,9 +203,9 @@ class Sized(lab.Task):
         return lab.Outcome(False)
 
 
-@timed("Python", "a GRPO step on a prompt of **200** tokens, with 4 replies of 8")
+@timed("Python", "a GRPO step on a prompt of **150** tokens, with 4 replies of 8")
 def long_prompt(scale):
-    return step(lab.GRPO(**SHORT), Sized(200 * scale))
+    return step(lab.GRPO(**SHORT), Sized(150 * scale))
 
 
 @timed("Python", "a GRPO step on a prompt of 40 tokens, with 4 replies of **20**")
@@ -231,36 +231,36 @@ def restore(scale):
     return partial(saved.restore, folder)
 
 
-@timed("Python", "resume the tiny model's run on **300** Spider questions, for one step")
+@timed("Python", "resume the tiny model's run on **100** Spider questions, for one step")
 def resume(scale):
     def train(steps, out):
         task = spider()
-        task.train = task.train[: 300 * scale]
+        task.train = task.train[: 100 * scale]
         lab.train(lab.Policy.load(tiny_model()), task, lab.SFT(max_steps=steps), out, progress=False)
 
     train(1, out := new_folder())
     return partial(train, 2, out)
 
 
-@timed("Python", "read all rollouts of a run of **100** steps")
+@timed("Python", "read all rollouts of a run of **50** steps")
 def rollouts(scale):
-    return lab.Run(made_up_run(100 * scale)).rollouts
+    return lab.Run(made_up_run(50 * scale)).rollouts
 
 
 @timed("Python", "write its report")
 def report(scale):
-    return partial(lab.report, made_up_run(100 * scale))
+    return partial(lab.report, made_up_run(50 * scale))
 
 
 @timed("command", "`report` the same")
 def report_command(scale):
-    return command("report", made_up_run(100 * scale))
+    return command("report", made_up_run(50 * scale))
 
 
 @timed("widget", "open its dashboard, and then a step's rollouts")
 def dashboard(scale):
-    folder = made_up_run(100 * scale)
-    return lambda: lab.dashboard(folder).go(tab="rollouts", step=50).close()
+    folder = made_up_run(50 * scale)
+    return lambda: lab.dashboard(folder).go(tab="rollouts", step=25).close()
 
 
 @timed("Python", "rescore a run of **5** steps")
@@ -285,12 +285,14 @@ def remote(task):
     return lab.RemoteTask(OPEN.enter_context(lab.serving(task)))
 
 
-@timed("server", "list the **972** questions of Spider dev")
+@timed("server", "list **200** questions of Spider")
 def listing(scale):
-    return partial(getattr, remote(load(scale)()), "test")
+    task = spider()
+    task.test = task.train[: 200 * scale]
+    return partial(getattr, remote(task), "test")
 
 
-@timed("server", "evaluate **32** of them, with published queries")
+@timed("server", "evaluate **32** of Spider dev, with published queries")
 def served(scale):
     task = remote(spider())
     assert task.test  # listed before the clock starts
