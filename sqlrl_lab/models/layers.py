@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['replaced', 'packed_for_decoding', 'fused_lora', 'checkpointed']
 
-# %% ../../nbs/api/models/layers.ipynb #f613143e
+# %% ../../nbs/api/models/layers.ipynb #8a66fdc7
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -60,6 +61,9 @@ def _lora(base: nn.Linear, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Ten
 
 # %% ../../nbs/api/models/layers.ipynb #d789628a
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# oneDNN and torch each keep a kernel for every shape and number of rows, and their usual 1,024 come to 500 MB.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -56,8 +56,8 @@ def _values(db: Database, question: str) -> Values:
         start += len(span) or 1
     return dict(found)
 
-# %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #90610087
-def _named(table: Table, asked: set[str]) -> dict[str, tuple[float, str]]:
+# %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #d410e7b7
+def _named(table: Table, asked: frozenset[str]) -> dict[str, tuple[float, str]]:
     "For each word of `asked` that fits a column at least by half: that share, and the column."
     own, best = stems(table.name), dict[str, tuple[float, str]]()
     for column in table.columns:
@@ -68,8 +68,8 @@ def _named(table: Table, asked: set[str]) -> dict[str, tuple[float, str]]:
                 best[word] = share, column.name
     return best
 
-# %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #4735c417
-def _explained(table: Table, asked: set[str], values: Values) -> dict[str, float]:
+# %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #1c6e98d5
+def _explained(table: Table, asked: frozenset[str], values: Values) -> dict[str, float]:
     "How well `table` accounts for each word of the question, and each value in it."
     own = stems(table.name) - _FILLER
     found = {word: share for word, (share, _) in _named(table, asked).items()}
@@ -77,7 +77,7 @@ def _explained(table: Table, asked: set[str], values: Values) -> dict[str, float
     return found | {repr(v).lower(): 1.5 for (name, _), held in values.items() if name == table.name for v in held}
 
 
-def _shown(table: Table, asked: set[str], values: Values) -> str:
+def _shown(table: Table, asked: frozenset[str], values: Values) -> str:
     named, parts = {name for _, name in _named(table, asked).values()}, []
     for column in table.columns:
         held = " or ".join(map(value_text, dict.fromkeys(values.get((table.name, column.name), []))))

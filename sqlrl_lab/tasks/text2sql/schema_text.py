@@ -108,11 +108,12 @@ def table_texts(catalog: Catalog, detail: Detail) -> Mapping[str, str]:
     "The text of each table, by name. Every question on a database asks for the same, so it is cached."
     return _table_texts(catalog, read_schema(catalog.path), detail)
 
-# %% ../../../nbs/api/tasks/text2sql/schema_text.ipynb #6684f05c
-def stems(text: str) -> set[str]:
+# %% ../../../nbs/api/tasks/text2sql/schema_text.ipynb #4fc110ee
+@lru_cache(maxsize=8192)
+def stems(text: str) -> frozenset[str]:
     "The words of a name or a question, without their plural endings."
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
-    return {re.sub(r"(ie|e)?s$|[ey]$", "", word) for word in re.findall(r"[^\W\d_]{2,}", spaced)}
+    return frozenset(re.sub(r"(ie|e)?s$|[ey]$", "", word) for word in re.findall(r"[^\W\d_]{2,}", spaced))
 
 
 def by_relevance(catalog: Catalog, question: str) -> list[str]:
