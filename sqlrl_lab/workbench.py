@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .core.checkpoints import is_run, judged_by, read_header
 from .core.episodes import Actor
-from .core.errors import ConfigError, DataError, unknown
+from .core.errors import ConfigError, DataError, WriteError, unknown
 from .core.files import atomic
 from .core.scores import Reward
 from .core.task import Task
@@ -125,7 +125,10 @@ def evaluate(
     _announce(task, len(problems) * samples)
     report, _ = assess(actor, task, problems, split, drawn, samples, seed, progress)
     if split == "test" and getattr(actor, "run", None) and is_run(actor.run) and is_main():
-        store_report(Run(actor.run), actor.fingerprint(), task, problems, report)
+        try:
+            store_report(Run(actor.run), actor.fingerprint(), task, problems, report)
+        except WriteError as error:  # a full or read-only disk must not cost the evaluation
+            logging.getLogger("sqlrl_lab").warning("The report is not kept in the run. %s", error)
     return report
 
 # %% ../nbs/api/workbench.ipynb #115a7fa6
@@ -145,6 +148,7 @@ def ask(
 # %% ../nbs/api/workbench.ipynb #e14fcf03
 def score(task: Text2SQL, predictions: str | os.PathLike, rules: Sequence[str] | None = None) -> Report:
     "The report on a file of predictions for the test split, under `rules` or else the task's own."
+    _expect(task, Text2SQL, "lab.Text2SQL.spider(root) as the task")
     if not task.test:
         raise DataError(f"{task!r} has no test problems to score.")
     queries, count = task.read_predictions(os.fspath(predictions)), len(task.test)

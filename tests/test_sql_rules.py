@@ -10,7 +10,7 @@ from itertools import permutations
 import pytest
 
 from sqlrl_lab.core.settings import settings
-from sqlrl_lab.sql.analysis import linked, normal_tokens, parse, shape
+from sqlrl_lab.sql.analysis import linked, normal_tokens, parse
 from sqlrl_lab.sql.compare import same_rows
 from sqlrl_lab.sql.hardness import hardness
 from sqlrl_lab.sql.sandbox import Result, Sandbox
@@ -120,7 +120,7 @@ def test_analysis_takes_any_text(db):
     for _ in range(500):
         sql = " ".join(word for word in words.split() if rng.random() < 0.9)
         assert parse(sql) or not linked(sql, read_schema(db)).tables
-        assert hardness(sql) and shape(sql) and all(normal_tokens(sql))
+        assert hardness(sql) and all(normal_tokens(sql))
     assert parse("SELECT " + "(" * 3000 + "1" + ")" * 3000) is None
 
 

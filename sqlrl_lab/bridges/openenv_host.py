@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from ipaddress import ip_address
-from numbers import Real
 from typing import Any
 
 from ..core.digests import digest
@@ -55,7 +54,7 @@ def _result(task: Task, episode: Episode, display: bool) -> Json:
     return {
         **{name: getattr(outcome, name) for name in ("solved", "status", "lucky", "graded", "answer")},
         "vote": None if outcome.vote is None else str(hash(outcome.vote)),
-        "details": {k: float(v) for k, v in outcome.details.items() if isinstance(v, Real) and math.isfinite(v)},
+        "details": {k: float(v) for k, v in outcome.numbers.items() if math.isfinite(v)},
         "marks": {rule: None if mark is None else bool(mark) for rule, mark in marks.items()},
         "score": score and score.total,
         "parts": dict(score.parts) if score else {},

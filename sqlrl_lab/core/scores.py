@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from .display import Block, table, text, to_html
@@ -34,6 +35,11 @@ class Outcome:
     def __post_init__(self) -> None:
         for name, kind in {"solved": bool, "lucky": bool, "graded": bool, "status": str, "answer": str}.items():
             object.__setattr__(self, name, kind(getattr(self, name)))
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        "The details that are numbers. The others may hold whole query results, so they are not kept or sent."
+        return {name: value for name, value in self.details.items() if isinstance(value, Real)}
 
     @property
     def tier(self) -> int:

@@ -85,10 +85,10 @@ class SpiderRecipe(SQLRecipe):
 def spider() -> dict[str, Recipe]:
     shared: dict[str, Any] = {"prompts_per_step": 16, "prompts_together": 8, "muon_momentum": 0.8, "eval_steps": None}
     sft = SFT(learning_rate=2e-3, warmup_steps=5, **shared, **BRISK)
-    grpo = GRPO(max_steps=40, num_generations=6, learning_rate=3e-4, max_completion_length=128, **shared, **BRISK)
-    small = SpiderRecipe(
-        name="spider", model=settings().model, prompt=FOR_SPIDER, sft=sft, sft_epochs=1.2, rl=grpo, votes=8
-    )
+    sampling: dict[str, Any] = {"num_generations": 6, "temperature": 0.8, "max_completion_length": 128}
+    grpo = GRPO(max_steps=48, learning_rate=5e-4, warmup_steps=2, **sampling, **shared, **BRISK)
+    small = SpiderRecipe(name="spider", model=settings().model, prompt=FOR_SPIDER, sft=sft, sft_epochs=1, rl=grpo)
+    small = small.replace(rl_gold_length=200, votes=8)
     return {"smoke": smoke(small), "small": small}
 
 # %% ../../nbs/api/recipes/text2sql.ipynb #e96fce79

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from ..core.display import Block, to_html
 from ..core.episodes import Episode
-from ..core.errors import ConfigError, unknown
+from ..core.errors import ConfigError, RunError, unknown
 from ..core.files import atomic
 from ..core.task import Task
 from .statistics import Amount, Estimate, mean, pass_at, proportion
@@ -115,7 +115,10 @@ def _save(report: "Report", path: str | Path) -> None:
 
 
 def _load(path: str | Path) -> "Report":
-    rows = pq.ParquetFile(path).read()
+    try:
+        rows = pq.ParquetFile(path).read()
+    except (OSError, pa.ArrowException) as error:
+        raise RunError(f"The report {path} is missing or damaged: {error}") from error
     return Report(rows.to_pandas(), **json.loads(rows.schema.metadata[b"sqlrl_lab"]))
 
 # %% ../../nbs/api/runs/report.ipynb #32ca201e

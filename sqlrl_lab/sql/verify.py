@@ -18,8 +18,8 @@ from .compare import Rows, same_rows, snapped
 from .execute import Database, DbPath, database, run
 from .official import bird_agrees, spider_agrees, spider_text
 from .sandbox import Result, Status, is_trivial
-from .strict import agrees, rank
-from .text import clauses, reads_clock
+from .strict import agrees, cuts_tie
+from .text import reads_clock
 
 if TYPE_CHECKING:
     from sqlrl_lab.sql.witness import Witness
@@ -161,8 +161,7 @@ class GoldFacts:
     def cuts_tie(self) -> bool:
         "Does its LIMIT choose among tied rows? Finding out runs gold again, so it waits until it is asked."
         sql, db = self._source
-        ranking = rank(sql, run(sql, db), partial(run, db_path=db)) if clauses(sql).limit else None
-        return ranking is not None and ranking.cuts_tie
+        return cuts_tie(sql, run(sql, db), partial(run, db_path=db))
 
 
 def gold_facts(gold: str, db_path: DbPath) -> GoldFacts:

@@ -24,7 +24,7 @@ from .mutants import near_misses
 from .plan import Link, TablePlan, joined, plan_table
 from .sandbox import Result, Sandbox, is_trivial
 from .schema import Table, read_schema
-from .strict import Runner, agrees, rank
+from .strict import Runner, agrees, cuts_tie
 from .text import clauses, quote, reads_clock, tokens, unquote
 
 # %% ../../nbs/api/sql/witness.ipynb #2140a041
@@ -99,14 +99,9 @@ def _readings(gold: str) -> list[str]:
         readings.append(settled.sql("sqlite", copy=False, unsupported_level=ErrorLevel.IGNORE))
     return readings
 
-# %% ../../nbs/api/sql/witness.ipynb #067ce2f2
-def _cuts_tie(sql: str, result: Result, run: Runner) -> bool:
-    ranking = rank(sql, result, run) if clauses(sql).limit else None
-    return ranking is not None and ranking.cuts_tie
-
-
+# %% ../../nbs/api/sql/witness.ipynb #c92bb244
 def _fair(gold: str, result: Result, readings: list[str], run: Runner, connection: sqlite3.Connection) -> bool:
-    if _cuts_tie(gold, result, run):
+    if cuts_tie(gold, result, run):
         return False
     others = [run(reading) for reading in readings]
     connection.execute("PRAGMA reverse_unordered_selects = ON")
@@ -121,7 +116,7 @@ def _exposes(pred: str, got: Result, gold: str, wanted: Result, run: Runner) -> 
     ours, theirs = (list(dict.fromkeys(rows)) for rows in snapped(got.rows, wanted.rows))
     if (len(got.rows) != len(wanted.rows) or not clauses(gold).order) and same_rows(ours, theirs):
         return False
-    return not (clauses(pred).order and not clauses(gold).limit and _cuts_tie(pred, got, run))
+    return not (clauses(pred).order and not clauses(gold).limit and cuts_tie(pred, got, run))
 
 # %% ../../nbs/api/sql/witness.ipynb #18f472ab
 KEEP, MAX_TRIES = 4, 40

@@ -8,7 +8,6 @@ __all__ = ['T', 'EPISODES_AT_ONCE', 'HISTORIES_AT_ONCE', 'fit_task', 'sampling_f
 # %% ../../nbs/api/training/evaluation.ipynb #a6be87b0
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -16,10 +15,10 @@ from tqdm.auto import tqdm
 from ..core.digests import seed_of
 from ..core.episodes import Actor, Episode, Sampling
 from ..core.errors import DataError
-from ..core.task import Task
+from ..core.task import Task, has_turns
 from ..runs.report import Report, report_episodes
 from .processes import is_main, played_together
-from .rollout import has_turns, rollout
+from .rollout import rollout
 
 # %% ../../nbs/api/training/evaluation.ipynb #f1f163f5
 T = TypeVar("T", bound=Task)
@@ -57,8 +56,10 @@ def play_all(
             batch = problems[start : start + size]
             for episode in rollout(actor, task, batch, sampling, samples, key=("evaluation", seed)):
                 marks = task.marks(episode.problem, episode.outcome)
-                numbers = {name: value for name, value in episode.outcome.details.items() if isinstance(value, Real)}
-                episode.group, episode.outcome = episode.group + start, replace(episode.outcome, details=numbers)
+                episode.group, episode.outcome = (
+                    episode.group + start,
+                    replace(episode.outcome, details=episode.outcome.numbers),
+                )
                 yield episode, dict.fromkeys(marks) if episode.outcome.status == "failed" else marks
             bar.update(len(batch))
 

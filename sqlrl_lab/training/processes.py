@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from numbers import Real
 from typing import Any, TypeVar
 
 from ..core.episodes import Episode
@@ -69,9 +68,7 @@ def on_main(work: Callable[[], T]) -> T:
 
 # %% ../../nbs/api/training/processes.ipynb #7f02ec0b
 def portable(episode: Episode, first_group: int = 0) -> Episode:
-    outcome = replace(
-        episode.outcome, details={k: v for k, v in episode.outcome.details.items() if isinstance(v, Real)}
-    )
+    outcome = replace(episode.outcome, details=episode.outcome.numbers)
     score = episode.score and replace(episode.score, outcome=outcome)
     return replace(episode, problem=None, group=first_group + episode.group, outcome=outcome, score=score)
 

@@ -18,7 +18,7 @@ from ..core.calls import plain
 from ..core.episodes import Action, Actor, Conversation, Episode, Sampling, Step
 from ..core.errors import ConfigError, DataError, unknown
 from ..core.markup import join, tag
-from ..core.task import Env, Task, score_episodes
+from ..core.task import Env, Task, has_turns, score_episodes
 from ..runs.shards import rollout_row
 from .controls import View, button, entry, notice, select, switch
 from .episode import Row, cards, has_tokens, messages, transcript
@@ -141,7 +141,7 @@ def picker(ground: Playground) -> Markup:
 
 # %% ../../nbs/api/views/playground.ipynb #9f8cddef
 def _reply_form(ground: Playground) -> Markup:
-    turns = type(ground.task).env is not Task.env
+    turns = has_turns(ground.task)
     sampling = [button("", "Sample a turn", play="turn") if turns else None]
     sampling.append(button("", "Sample to the end" if turns else "Sample the policy", play="sample"))
     buttons = [button("main", "Send", play="send"), sampling if ground.actor else None]

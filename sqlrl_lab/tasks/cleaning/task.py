@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from ...core.episodes import Conversation, Episode
 from ...core.errors import ConfigError
-from ...core.task import Task
+from ...core.task import Task, split_sizes
 from .env import CleaningEnv, solve
 from .generate import generate
 from .grading import damage, fixed
@@ -84,6 +84,9 @@ class DataCleaning(Task):
     def problems(self, seeds: Sequence[int]) -> Sequence[Problem]:
         "The generated problem of each seed."
         return OnDemand(partial(_problem, self.shape), seeds)
+
+    def __repr__(self) -> str:
+        return f"DataCleaning({self.name}: {split_sizes(self)})"
 
     def env(self, problem: Problem) -> CleaningEnv:
         return CleaningEnv(problem, self.private)

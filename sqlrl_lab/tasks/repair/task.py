@@ -20,7 +20,7 @@ from ...core.digests import digest
 from ...core.episodes import Conversation, Episode
 from ...core.errors import ConfigError, DataError
 from ...core.scores import Outcome, Score
-from ...core.task import Task
+from ...core.task import Task, split_sizes
 from . import rewards
 from .env import MAX_ATTEMPTS, RepairEnv
 from .generate import generate
@@ -175,4 +175,4 @@ class SQLRepair(Repairs):
         return {**super().fingerprint(problems), "databases": digest(data)}
 
     def __repr__(self) -> str:
-        return f"SQLRepair({self.name}: {len(self.train):,} train, {len(self.valid):,} valid, {len(self.test):,} test)"
+        return f"SQLRepair({self.name}: {split_sizes(self)})"

@@ -13,6 +13,7 @@ from typing import Any, Self
 from ...core.digests import digest
 from ...core.errors import ConfigError, DataError, unknown
 from ...core.scores import Outcome
+from ...core.task import split_sizes
 from ...sql.hardness import hardness
 from . import benchmarks, download, identity, predictions, presets
 from .answers import Answer, answer_of, checked_dialect
@@ -118,9 +119,8 @@ class Text2SQL(Prompted):
         return audit({s: [*getattr(self, s), *self.missing.get(s, ())] for s in SPLITS}, self.databases)
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{len(getattr(self, split)):,} {split}" for split in SPLITS)
         missing = sum(map(len, self.missing.values()))
-        return f"Text2SQL({self.name}: {sizes}{f'; {missing:,} more have no database' * bool(missing)})"
+        return f"Text2SQL({self.name}: {split_sizes(self)}{f'; {missing:,} more have no database' * bool(missing)})"
 
     @property
     def private(self) -> bool:
