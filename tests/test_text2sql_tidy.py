@@ -72,6 +72,21 @@ def test_mentions_are_spelt_as_a_query_needs_them(shop):
     assert mentions(shop, "'; DROP TABLE x; --") == mentions(shop, "") == ""
 
 
+def test_a_value_is_spelt_as_the_question_has_it(tmp_path):
+    path = make_database(tmp_path / "a.sqlite", "CREATE TABLE t (g TEXT); INSERT INTO t VALUES ('A'), ('A+'), ('A-')")
+    assert [mentions(path, f"Who got {grade}?") for grade in ("A-", "A+", "A")] == [
+        "t(g = 'A-')",
+        "t(g = 'A+')",
+        "t(g = 'A')",
+    ]
+
+
+def test_the_spider_recipe_takes_the_prompt_that_it_is_given(data):
+    task, recipe = lab.Text2SQL.spider(data / "spider"), lab.recipe("spider", "smoke")
+    assert recipe.prepared(task).prompt == TIDY
+    assert recipe.changed({"prompt.schema": "compact", "prompt.mentions": False}).prepared(task).prompt == lab.Prompt()
+
+
 def test_a_prompt_never_depends_on_gold(shop):
     task = lab.Text2SQL({"shop": Catalog(shop)}, {}, prompt=TIDY)
     problem = Problem("1", "Prices of Ada's lines?", "SELECT Price FROM Line", "shop")

@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 from .trl_tools import environment_factory, final_outcome, inert, read_back, tool_env, turns
 from ..core.calls import plain
 from ..core.episodes import Action, Episode, Step, cut_at_stop
-from ..core.errors import ConfigError, DataError, RunError
+from ..core.errors import ConfigError, RunError
 from ..core.scores import Reward, reward_names
 from ..core.task import Task, score_episodes
 from ..models.templates import render
@@ -28,6 +28,7 @@ from ..training.algorithm import Metrics
 from ..training.grpo import set_advantages
 from ..training.metrics import episode_metrics
 from ..training.processes import everyone, on_main, portable
+from ..training.start import trainable
 
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #827ca036
 def _prompt(pieces: "Pieces", problem: Any) -> list[dict[str, str]]:
@@ -98,9 +99,7 @@ def for_trl(task: Task, tokenizer: Any, rewards: Sequence[Reward] | None = None)
     if not tokenizer.chat_template:
         raise ConfigError("TRL needs a tokenizer with a chat template.")
     task = task.fitted(lambda messages: len(tokenizer.encode(render(tokenizer, plain(messages), {}))), {})
-    if not (problems := list(task.trainable())):
-        raise DataError("There is nothing to train on in task.train.")
-    return Pieces(task, tokenizer, problems, list(task.rewards if rewards is None else rewards))
+    return Pieces(task, tokenizer, trainable(task), list(task.rewards if rewards is None else rewards))
 
 # %% ../../nbs/api/bridges/trl_pieces.ipynb #69aa1f32
 def _regrouped(pieces: Pieces, played: list[Episode]) -> list[Episode]:

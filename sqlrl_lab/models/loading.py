@@ -9,6 +9,7 @@ __all__ = ['LoRA', 'explained', 'find_file', 'no_progress_bars', 'require_bitsan
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,10 @@ def _add_adapter(model: Any, lora: LoRA) -> PeftModel:
         except ValueError as error:
             raise ConfigError(f"LoRA cannot be added to this model: {error}") from error
 
-# %% ../../nbs/api/models/loading.ipynb #78ecfdad
+# %% ../../nbs/api/models/loading.ipynb #8042d391
+@lru_cache(maxsize=8)
 def _obstacle(name: str) -> str:
-    "Why the Hub will not give us `name`, if it will not."
+    "Why the Hub will not give us `name`, if it will not. The answer is kept until a load fails."
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except GatedRepoError:
@@ -75,6 +77,7 @@ def explained(name: str) -> Iterator[None]:
     except LabError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
+        _obstacle.cache_clear()
         cause = obstacle or str(error).partition("\n")[0].rstrip(".")
         if isinstance(error, SafetensorError):
             cause = f"its weights are damaged. Were they only partly copied? ({error})"

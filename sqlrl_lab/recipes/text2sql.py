@@ -44,14 +44,14 @@ class SQLRecipe(Recipe):
     def prepared(self, task: Text2SQL) -> Text2SQL:
         only_dev = task.benchmark and not task.train and self.size in ("smoke", "small")
         task = task.resplit() if only_dev else copy.copy(task)
-        task = task if self.prompt == Prompt() else task.preferring(self.prompt)
+        task = task if self.prompt == Prompt() == task.prompt.replace(notes="") else task.preferring(self.prompt)
         return task.filtered(self.databases, self.question_words) if self.databases or self.question_words else task
 
     def stages(self, task: Text2SQL) -> list[tuple[Task, Algorithm]]:
         if not (self.sft and self.schemaless_steps):
             return super().stages(task)
         bare, task = copy.copy(task), copy.copy(task)
-        bare.prompt, task.prompt = task.prompt.replace(schema="none"), task.prompt
+        bare.prompt, task.prompt = task.prompt.replace(schema="none", mentions=False), task.prompt
         first = stage(bare, self.sft_problems(task), self.sft.replace(max_steps=self.schemaless_steps), None)
         return [first, *super().stages(task)]
 
@@ -80,6 +80,9 @@ def demo() -> dict[str, Recipe]:
 class SpiderRecipe(SQLRecipe):
     def baselines(self, task: Text2SQL, policy: Actor) -> Mapping[str, Actor]:
         return {} if self.sft else super().baselines(task, policy)
+
+    def data_name(self, task: Text2SQL) -> str:
+        return super().data_name(task) or "demo"
 
 
 def spider() -> dict[str, Recipe]:

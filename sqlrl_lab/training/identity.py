@@ -79,7 +79,8 @@ def _described(name: str, old: Any, new: Any) -> str:
 
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     "A line for each change that would alter the result."
-    old, new = flatten(stored), flatten(asked)
+    off = {f"algorithm.{name}": value for name, value in _OFF}
+    old, new = off | flatten(stored), off | flatten(asked)
     free = {"rescheduled", *(f"algorithm.{name}" for name in FREE)}
     if new["algorithm.max_steps"] > old["algorithm.max_steps"]:
         free.add("algorithm.max_steps")

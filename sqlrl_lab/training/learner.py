@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -162,7 +163,7 @@ class Learner:
         self.policy.restore(folder)
         try:
             saved = torch.load(folder / "learner.pt", map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError) as error:
+        except (RuntimeError, EOFError, FileNotFoundError, UnpicklingError) as error:
             raise RunError(f"The checkpoint {folder} is damaged. Delete it to resume from the one before.") from error
         self.optimizer.load_state_dict(saved["optimizer"])
         self.heads.load_state_dict(saved["heads"])

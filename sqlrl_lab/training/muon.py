@@ -33,8 +33,9 @@ class Muon(torch.optim.Optimizer):
     def _direction(self, weight: Any) -> Tensor:
         if not self.momentum:
             return weight.grad
-        mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
-        return weight.grad.lerp(mean.lerp_(weight.grad, 1 - self.momentum), self.momentum)
+        if not (state := self.state[weight]):
+            state["mean"] = torch.zeros_like(weight)
+        return weight.grad.lerp(state["mean"].lerp_(weight.grad, 1 - self.momentum), self.momentum)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -21,6 +21,7 @@ import sqlrl_lab as lab
 from sqlrl_lab.core.episodes import Action
 from sqlrl_lab.models.tiny import tiny_model
 from sqlrl_lab.sql import analysis, execute
+from sqlrl_lab.training.heap import kept_heap
 from sqlrl_lab.training.learner import Learner
 from sqlrl_lab.training.loop import Job, train_step
 
@@ -148,8 +149,9 @@ def model(endless=True):
 @cache
 def questions():
     "Questions with prompts of like length, each on another of Spider's training databases."
-    task = spider()
+    task = spider(prompt=lab.Prompt())
     task.train = [p for p in {p.db_id: p for p in task.train}.values() if 330 < len(str(task.messages(p))) < 450]
+    assert len(task.train) >= 10
     return task
 
 
@@ -161,6 +163,7 @@ def sampling(scale):
 
 def step(algorithm, task=None):
     task = task or questions()
+    OPEN.enter_context(kept_heap())
     job = Job(model(algorithm.on_policy), algorithm.replace(learning_rate=1e-7), task, task.train, [], [chance], False)
     return partial(train_step, job, Learner(job.policy, job.algorithm), 1)
 

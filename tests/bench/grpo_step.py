@@ -47,10 +47,11 @@ def model_folder(name):
     "SmolLM2 as it is; after 32 steps of SFT on four of Spider's training databases; or cut to its first six layers."
     folder = lab.settings().cache_dir / "bench" / name
     if name != "base" and not folder.exists():
-        policy, task = lab.Policy.load(BASE, device="cpu"), spider(Typed)
+        policy, task = lab.Policy.load(BASE, device="cpu"), spider(Typed, prompt=lab.Prompt())
         if name == "sft":
             task = task.filtered(["movie_1", "manufactory_1", "allergy_1", "soccer_2"])
-            lab.train(policy, task, lab.SFT(max_steps=32, eval_steps=None), tempfile.mkdtemp(), progress=False)
+            sft = lab.SFT(max_steps=32, prompts_together=1, eval_steps=None)
+            lab.train(policy, task, sft, tempfile.mkdtemp(), progress=False)
         model = policy.model.merge_and_unload()
         if name == "shallow":
             model.model.layers, model.config.num_hidden_layers = model.model.layers[:6], 6

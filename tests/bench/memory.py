@@ -31,7 +31,7 @@ def resident_megabytes():
         return [None] * len(prompts)
 
     sizes = {"prompts_per_step": 1, "num_generations": 4, "max_completion_length": 6, "max_eval_problems": 20}
-    grpo = lab.GRPO(max_steps=SHOWN[-1], **sizes)
+    grpo = lab.GRPO(max_steps=SHOWN[-1], prompts_together=1, **sizes)
     run = lab.train(lab.Policy.load(tiny_model()), task, grpo, rewards=[*task.rewards, watch], progress=False)
     assert len(found) == SHOWN[-1] and run.metrics.solved.mean() > 0.1
     return found
