@@ -9,6 +9,8 @@ __all__ = ['ROWS', 'LONGEST', 'Words', 'Values', 'Index', 'mentions']
 import re
 from collections import Counter, defaultdict
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from ...sql.analysis import Place
@@ -45,10 +47,10 @@ def _index(db: Database) -> Index:
 
 # %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #d4ce4748
 def _spellings(held: list[tuple[Place, str]], question: str) -> dict[Place, str]:
-    def fit(pair: tuple[Place, str]) -> int:
-        return len(value) if (value := pair[1].strip().lower()) in question.lower() else 0
+    def fit(value: str) -> int:
+        return len(text) if (text := value.strip().lower()) in question.lower() else 0
 
-    return dict(sorted(reversed(held), key=fit))  # the last of a column stays
+    return {place: max((value for _, value in own), key=fit) for place, own in groupby(held, itemgetter(0))}
 
 # %% ../../../nbs/api/tasks/text2sql/mentions.ipynb #d4e4d2b8
 _FILLER = stems("the of and in to by for with on at is are has have total")
