@@ -89,7 +89,7 @@ def spider() -> dict[str, Recipe]:
     shared: dict[str, Any] = {"prompts_per_step": 16, "prompts_together": 8, "muon_momentum": 0.8, "eval_steps": None}
     sft = SFT(learning_rate=2e-3, warmup_steps=5, **shared, **BRISK)
     sampling: dict[str, Any] = {"num_generations": 6, "temperature": 0.8, "max_completion_length": 128}
-    grpo = GRPO(max_steps=48, learning_rate=5e-4, warmup_steps=2, **sampling, **shared, **BRISK)
+    grpo = GRPO(max_steps=27, learning_rate=5e-4, warmup_steps=2, **sampling, **shared, **BRISK)
     small = SpiderRecipe(name="spider", model=settings().model, prompt=FOR_SPIDER, sft=sft, sft_epochs=1, rl=grpo)
     small = small.replace(rl_gold_length=200, votes=8)
     return {"smoke": smoke(small), "small": small}
