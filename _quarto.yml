@@ -48,6 +48,7 @@ website:
           - guides/benchmarks.ipynb
       - section: Experiments
         contents:
+          - experiments/spider.ipynb
           - experiments/ppo_spider.ipynb
           - experiments/grpo_bird.ipynb
           - experiments/grpo_repair.ipynb
