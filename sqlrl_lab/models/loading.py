@@ -9,7 +9,6 @@ __all__ = ['LoRA', 'explained', 'find_file', 'no_progress_bars', 'require_bitsan
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,10 +49,9 @@ def _add_adapter(model: Any, lora: LoRA) -> PeftModel:
         except ValueError as error:
             raise ConfigError(f"LoRA cannot be added to this model: {error}") from error
 
-# %% ../../nbs/api/models/loading.ipynb #8042d391
-@lru_cache(maxsize=8)
+# %% ../../nbs/api/models/loading.ipynb #b2eeeaab
 def _obstacle(name: str) -> str:
-    "Why the Hub will not give us `name`, if it will not. The answer is kept until a load fails."
+    "Why the Hub will not give us `name`, if it will not."
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except GatedRepoError:
@@ -66,18 +64,22 @@ def _obstacle(name: str) -> str:
         return f"there is no such folder or downloaded model, and {constants.ENDPOINT} cannot be reached ({error})"
     return ""
 
-# %% ../../nbs/api/models/loading.ipynb #d02a7c09
+# %% ../../nbs/api/models/loading.ipynb #459b73dc
+_obstacles: dict[str, str] = {}  # kept until a load fails, since finding one can take a whole timeout
+
+
 @contextmanager
 def explained(name: str) -> Iterator[None]:
     "A block that loads the model `name`."
-    obstacle, offline = "" if Path(name).is_dir() else _obstacle(name), constants.HF_HUB_OFFLINE
+    obstacle = _obstacles[name] = "" if Path(name).is_dir() else _obstacles.get(name) or _obstacle(name)
+    offline = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = offline or bool(obstacle)
     try:
         yield
     except LabError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        _obstacle.cache_clear()
+        _obstacles.clear()
         cause = obstacle or str(error).partition("\n")[0].rstrip(".")
         if isinstance(error, SafetensorError):
             cause = f"its weights are damaged. Were they only partly copied? ({error})"

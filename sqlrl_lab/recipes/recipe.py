@@ -215,10 +215,10 @@ def kept_report(recipe: Recipe, policy: Actor, task: Task, out: Path, progress: 
 def _run(recipe: Recipe, task: Task, out: Path, progress: bool) -> Result:
     if is_run(out):
         raise RunError(f"{out} is a run. A recipe needs a folder of its own, and puts a run for each stage in it.")
-    check_writable(out / "reports" / "new")
     policy, planned, tested = recipe.load_policy(task), recipe.stages(task), recipe.evaluated_on(task)
     trainable(planned[0][0])  # a task with nothing to train on fails now, not after an evaluation
     choose_engine(recipe.engine, policy, *planned[-1], recipe.trl_args or {})  # as does a setting that it refuses
+    check_writable(out / "reports" / "new")
     runs, before = dict[str, Run](), recipe.baselines(task, policy)
     reports = {name: kept_report(recipe, actor, tested, out, progress) for name, actor in before.items()}
     kinds = [type(algorithm).__name__ for _, algorithm in planned]
