@@ -29,7 +29,7 @@ class Outcome:
     graded: bool = True  # False when the fault is not the model's, such as a broken gold query
     answer: str = ""  # what was read out of the reply
     vote: Hashable = None  # equal for answers that agree; None abstains
-    details: Mapping[str, Any] = field(default_factory=dict)  # passed on to rewards, by name
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False)  # passed on to rewards, by name
     display: Sequence[Block] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
